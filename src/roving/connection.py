@@ -1,7 +1,7 @@
 """Pipes, whose ends can be sent to any process of a run.
 
 On the host where a pipe was made, an end is its real socket. Elsewhere it is a bridge to that
-socket: see `_core/shared/pipe.py`.
+socket, through the process that sent it. `Listener` and `Client` are the standard library's own.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ class Connection(Handle):
         return self._writable
 
     def fileno(self) -> int:
-        """Return a descriptor to wait on. Use `send` and `recv` for the data."""
+        """Return a descriptor to wait on. Its bytes are not in the standard library's format."""
         self._watched = True
         return self._waitable().fileno()
 

@@ -70,6 +70,9 @@ class Executor(concurrent.futures.Executor):
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
         """Submit the task `fn(*args, **kwargs)`, and return its future.
 
+        The future counts as running once its task has been sent to a worker. If the worker hands
+        the task back, it can be cancelled again.
+
         Raises:
             RuntimeError: The executor has been shut down.
         """

@@ -1,7 +1,7 @@
 """Queues. An item goes to a reader that asks for it, on any host.
 
-On the host of a queue's maker, processes read and write it directly. Others go through the
-maker, and seldom wait for its answer: see `_core/shared/queue_state.py`.
+A queue lives in the process that made it, its *maker*. Processes on that host read and write it
+directly. Others go through the maker, and seldom wait for its answer.
 """
 
 from __future__ import annotations
@@ -261,6 +261,10 @@ class Queue(_BaseQueue[_T]):
 
     It lives in the process that made it, which must outlive its users. `put` pickles an item
     itself, so a failure is raised there, and later changes to the item are not sent.
+
+    The queue's buffer holds some hundreds of items or, of those over 32 KB, one for each 256 of
+    `ulimit -n`. Further items wait in their writer, without blocking it, until there is room or its
+    function or task returns.
 
     Args:
         maxsize: The most items that it holds. With 0, there is no limit.

@@ -27,7 +27,7 @@ from test import _test_multiprocessing as suite
 import roving
 from roving._core.shared import memory
 
-# Each is explained in docs/multiprocessing.md.
+# Each is explained in docs/concepts/differences.md.
 DIFFERENCES = {
     "ProcessesProcess.test_parent_process": "a worker does not outlive its parent",
     "ProcessesQueue.test_queue_feeder_donot_stop_onexc": "put raises if it cannot pickle",

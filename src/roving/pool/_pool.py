@@ -49,6 +49,9 @@ class Pool:
     The tasks of a lost worker run again, so a task should be safe to run twice. Leaving a `with`
     block terminates the pool, so collect results inside it.
 
+    Each worker's BLAS and OpenMP threads are capped to its share of the CPUs, unless you have set
+    `OMP_NUM_THREADS` or that library's own variable.
+
     Args:
         processes: How many workers to start. The default is `cpu_count()`, divided by `cpu`; or
             as many as fit in the allocation, if the workers are to run in the driver's own.
@@ -57,13 +60,15 @@ class Pool:
         maxtasksperchild: How many chunks of tasks a worker runs before it is replaced.
         context: A context from `get_context`, which fixes the workers' start method.
         min_workers: Makes the pool elastic. It keeps at least this many workers, and grows with its
-            backlog up to `processes`.
+            backlog up to `processes`. Jobs that are still pending five seconds after the backlog
+            has gone are cancelled.
         idle_timeout: How long an elastic pool keeps a worker that has nothing to do, in seconds or
             as a span such as "5m". The default is a minute. On its own, it implies `min_workers=0`.
         retries: How often a task may lose its worker and run again, before it ends in `WorkerLost`.
             With 0, no task runs twice.
         timeout: The seconds that a task may run, before its worker is killed and it ends in
-            `TaskTimeout`. Each call may set its own.
+            `TaskTimeout`. It counts from the task's own start, and each call may set its own. Tasks
+            whose timeout is under 0.2 s are not batched.
         cpu: The CPUs that each worker needs.
         gpu: The GPUs that each worker needs.
         memory: The memory that each worker needs, in MB or as a size such as "4G".
@@ -188,7 +193,8 @@ class Pool:
             timeout: The seconds that the task may run. The default is the pool's.
             affinity: Tasks with the same number run in order on one worker, and change worker only
                 when workers come or go. The numbers from 0 to below the pool's size each get a
-                worker of their own.
+                worker of their own, and larger ones wrap round. An elastic pool keeps that worker
+                until the number has gone unused for `idle_timeout`.
 
         Raises:
             ValueError: The pool has been closed.
@@ -219,6 +225,11 @@ class Pool:
         progress: bool = False,
     ) -> list[_T]:
         """Return `[func(item) for item in iterable]`, computed in parallel.
+
+        As in the standard library, do not change the items until their tasks have finished. A
+        function that has state, such as a bound method, is copied for each chunk, and so is a list
+        or array that the items share. Those chunks are the ones that the standard library would
+        cut, or single tasks if there is a `timeout`. Use `share` for what tasks only read.
 
         Args:
             func: The function to call on each item.
@@ -303,11 +314,14 @@ class Pool:
     ) -> IMapIterator[_T]:
         """Return an iterator over `func(item)` for each item, in the order of the input.
 
-        A task's error is raised when the iteration reaches it.
+        A task's error is raised when the iteration reaches it. A function that has state, such as a
+        bound method, is copied for each chunk.
 
         Args:
             func: The function to call on each item.
-            iterable: The items. They are read only a bounded way ahead, so they may be endless.
+            iterable: The items. They may be endless, since until `join` at most 4,096 or about
+                256 MB are read ahead (but at least two chunks a worker). If the iterator is dropped
+                part-way, the rest of a generator is not read.
             chunksize: How many tasks are pickled together.
             timeout: The seconds that each task may run. The default is the pool's.
             progress: Show a progress bar on standard error.
@@ -354,7 +368,14 @@ class Pool:
         """Return `func(list(iterable))`, computed in batches, without waiting for a slow worker.
 
         An item that is overdue is given to another worker too, and the first answer counts, so
-        `func` must be safe to run twice.
+        `func` must be safe to run twice. An item is with at most three workers at once, or one if
+        `retries` is 0. A batch is overdue after 1.5 times the usual time for its size plus three
+        standard deviations, and at least 50 ms. The usual time comes from the recent batches of
+        the same function, so none is overdue until one has finished.
+
+        A worker that has been overtaken gets smaller batches until it keeps up again, and after
+        three times a notice names it. Batches wait for the pool's other tasks. Each is one task to
+        `maxtasksperchild`, and a worker may keep its copy of `func` from one to the next.
 
         Args:
             func: Takes a list of items, and returns a sequence with one result for each.
@@ -410,7 +431,8 @@ class Pool:
         """Return a handle that is sent in place of `value`, and arrives as the value itself.
 
         The value is copied now, sent once to each job and unpickled once by each worker, whose
-        tasks should not change it. It is freed when the handle is dropped.
+        tasks should not change it. It is freed when the handle is dropped, and in each worker at
+        its next task.
 
         Example:
             >>> with roving.Pool(2) as pool:
@@ -428,7 +450,8 @@ class Pool:
 
         Args:
             processes: How many workers to have or, in an elastic pool, to have at most. With 0 the
-                pool is paused: its tasks wait until it is resized again, or closed.
+                pool is paused: its tasks wait until it is resized again, or closed. Machines that
+                have joined the run go on working.
             min_workers: A new least number of workers, which makes the pool elastic.
 
         Raises:
@@ -454,7 +477,10 @@ class Pool:
         self._scheduler.wait_for_workers()
 
     def close(self) -> None:
-        """Take no more tasks, and let the workers exit once all are done."""
+        """Take no more tasks, and let the workers exit once all are done.
+
+        Workers whose jobs have not started by then are withdrawn, and never run the initializer.
+        """
         self._running = False
         self._scheduler.close()
         if self._has_paused_itself:  # Nothing could resume it now, and `join` would never return.

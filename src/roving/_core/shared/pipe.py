@@ -3,6 +3,9 @@
 The real socket stays where it is, and two streams reach it: one carries writes, the other reads.
 Reads are on demand, and peeking does not take. A process may be handed both ends of a pipe, or
 share one with others, and must never swallow a message that it does not itself receive.
+
+Writes do not wait to be acknowledged. A thread collects its acknowledgements before it uses a lock
+or returns, which keeps the order that a lock gives to several writers.
 """
 
 from __future__ import annotations

@@ -3,22 +3,29 @@
 import shutil
 
 import pytest
-from reading import SAYS_ITS_RANK, files
+from reading import BLOCK, PAGE_OF, SAYS_ITS_RANK, files, steps
 
 pytestmark = pytest.mark.timeout(600)
 
 
-def test_search(reader):
+def test_first_study(reader):
     reader.save("fit.py")
+    said = reader.follow()
+    for language, table in BLOCK.findall(PAGE_OF["test_first_study"].read_text()):
+        assert language != "text" or table in said
+
+
+def test_search(reader):
+    reader.write("fit.py", steps(PAGE_OF["test_first_study"])[0].text)
     reader.instead |= {r"--samples \d+": "--samples 2"}
     reader.instead |= {"--steps 1 ": "--steps 2 ", "pbt": "pbt --interval 1"}
     reader.follow()
-    assert files(reader, "runs/*/search.json") == ["search.json"] * 3
+    assert files(reader, "runs/*/search.json") == ["search.json"] * 2
 
 
 def test_sweeps(reader):
     reader.instead |= {"train.py": "train.py --steps 1024", "--cpu 2": "--cpu 1"}
-    reader.instead |= {r"size=0.01,0.03 --grid seed=0..4": "size=0.01 --grid seed=0..1"}
+    reader.instead |= {"20 --grid seed=0..4": "1 --grid seed=0..1"}
     assert "MEAN return_mean" in reader.follow()
     (table,) = reader.folder.glob("examples/sb3_sweep/runs/sweep-train-*/results.csv")
     header, *rows = table.read_text().splitlines()
@@ -43,5 +50,4 @@ def test_kubeflow(reader):
 def test_dashboard(reader):
     reader.instead |= {"dashboard$": "dashboard --port 0"}
     reader.start("roving dashboard", says="http://127.0.0.1:")
-    reader.start("roving dashboard --port 0", says="http://127.0.0.1:")
     reader.follow()

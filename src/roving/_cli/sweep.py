@@ -27,28 +27,63 @@ def sweep(
     ] = None,
     grid: Annotated[
         list[str] | None,
-        Option(metavar="KEY=A,B,C", help="Also 0..9, or loguniform(1e-5,1e-2). Repeatable."),
+        Option(
+            metavar="KEY=A,B,C",
+            help="A parameter's values: a list, in which a value with a comma is quoted; a range "
+            "such as 0..9, with both ends; or uniform(A,B), loguniform(A,B) or randint(A,B). "
+            "Repeatable.",
+        ),
     ] = None,
     file: Annotated[
         str | None,
-        Option("--from", metavar="FILE", help="Runs or a grid: CSV, JSON, TOML or YAML."),
+        Option(
+            "--from",
+            metavar="FILE",
+            help="A list of points, or a grid, in CSV, TSV, JSON, JSON Lines, TOML or YAML.",
+        ),
     ] = None,
     samples: Annotated[
-        int | None, Option(metavar="N", min=1, help="Draw this many at random.")
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            help="Draw this many points. The draws are the same each time, and a larger N only "
+            "adds to them.",
+        ),
     ] = None,
     parallel: Annotated[
-        int | None, Option(metavar="N", min=1, help="The most runs at once.")
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            help="The most runs at once. By default it is as many as fit, 32 on Kubernetes, and "
+            "all on Slurm. A search has 32 on Slurm, and tpe at most a quarter of its runs.",
+        ),
     ] = None,
     metric: Annotated[
-        str | None, Option(metavar="KEY", help="Rank by it, the highest first.")
+        str | None,
+        Option(
+            metavar="KEY",
+            help="Rank by its last value, the highest first. By default it is rating, return_mean "
+            "or fitness. A training's are those of its best policy.",
+        ),
     ] = None,
     lowest: Annotated[bool, Option("--lowest", help="Rank the lowest first.")] = False,
     over: Annotated[
         list[str] | None,
-        Option(metavar="KEY", help="Rank by the mean over it, as over seeds. Repeatable."),
+        Option(
+            metavar="KEY",
+            help="Rank by the mean over this parameter, and write groups.csv. A mean that lacks "
+            "one of its runs comes last. Repeatable.",
+        ),
     ] = None,
     search: Annotated[
-        str | None, Option(metavar="tpe", help="Choose each point by the results so far.")
+        str | None,
+        Option(
+            metavar="tpe",
+            help="Choose each point by the results so far. The first third, or at most 10, are "
+            "random.",
+        ),
     ] = None,
     scheduler: Annotated[
         str | None,
@@ -59,13 +94,18 @@ def sweep(
     grace: Annotated[
         float | None,
         Option(
-            metavar="STEPS", help="When asha first judges a run. By default, a ninth of the way."
+            metavar="STEPS",
+            help="When asha first judges a run; by default, a ninth of the way. It judges again "
+            "each time the steps triple, until nine tenths of the way.",
         ),
     ] = None,
     step_key: Annotated[
         str | None,
         Option(
-            metavar="KEY", help="What asha counts. By default: steps, step, epoch or iteration."
+            metavar="KEY",
+            help="What asha counts. By default it is the first of steps, step, epoch and iteration "
+            "that a run logs, or else its reports. If step starts again in each epoch, it is "
+            "epoch.",
         ),
     ] = None,
     interval: Annotated[
@@ -76,7 +116,19 @@ def sweep(
     *,
     launch: Launch,
 ) -> None:
-    """Run a command once for each set of parameters, as {KEY}. The same command resumes."""
+    """Run a command once for each set of parameters, as {KEY}. The same command resumes.
+
+    {KEY} is filled in within each word of the command and each -e value, exactly as you wrote it.
+    ROVING_POINT has a run's parameters as JSON. A sweep can have 10,000 runs. Each has local
+    workers, and one CPU unless --cpu says more.
+
+    The runs are NAME-0, NAME-1 and so on, in folders such as runs/NAME/lr=1e-3,seed=0. The table
+    has six metrics, and results.csv has them all. Finished runs are ranked before the others. The
+    exit status is 1 if a run failed or was stopped, but not if it was pruned or replaced.
+
+    Another command, -e value or way of searching makes another sweep, which needs another name.
+    The value of a --secret does not count.
+    """
     from roving._sweeps import methods, points, results
     from roving._sweeps.search import Method
 

@@ -1,6 +1,8 @@
 """The group controller: the driver that starts a group's replicas together and restarts them.
 
-Each replica is a job, in which a replica agent runs the role's command. One attempt has four steps:
+It is an ordinary driver whose workers are commands, so a group needs no Service, DNS name or
+operator. Each replica is a job, in which a replica agent runs the role's command. One attempt has
+four steps:
 
 1. Prepare: every agent reserves its ports and reports its addresses.
 2. Rendezvous: every agent tries its peers' addresses, and one that works is chosen for each.

@@ -1,4 +1,4 @@
-"""Read Roving's own file of roles, which docs/roles.md describes."""
+"""Read Roving's own file of roles: launch options at the top level, and a table of `roles`."""
 
 import re
 import shlex

@@ -2,7 +2,8 @@
 
 It is sent the sweep's state and its runs' entries, and does just what an attached command does.
 `_runs.sweep_controllers` has the way back. A sweep is extended by taking it back and handing it
-over again, so the runs that are going never notice.
+over again, so the runs that are going never notice, and a controller needs no port. A fresh clone
+finds it by a digest in its job's annotation.
 """
 
 import contextlib

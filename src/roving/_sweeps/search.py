@@ -1,6 +1,7 @@
 """A sweep that chooses its points by TPE, prunes its runs by ASHA, or both.
 
 What is chosen and judged is a *group*: one run, or with `--over seed` all seeds of one setting.
+ASHA reads the runs' metrics from outside, so the runs know nothing of it.
 """
 
 import itertools

@@ -25,7 +25,7 @@ def init(backend: str | None = None, **settings: Unpack[InitSettings]) -> None:
     Args:
         backend: "local", "docker", "kubernetes", "slurm", "ssh", "ray", a plug-in's name, or the
             name of a target in `roving.toml`.
-        **settings: Any key in docs/reference.md. Editors know the built-in backends' keys; give a
+        **settings: Any key of `roving.toml`. Editors know the built-in backends' keys; give a
             plug-in's as `option={"key": value}` to satisfy a type checker.
 
     Raises:

@@ -474,6 +474,35 @@ def test_the_settings_of_libraries_carry_over(scripts):
     assert scripts.output(source) == str(expected)
 
 
+def test_a_job_gets_the_programs_paths_but_not_its_search_paths(scripts, supervised):
+    source = """
+        import os, roving
+        from roving.backends._local import LocalBackend
+        LocalBackend.isolated = True
+        os.environ.update(DATA_PATH=os.path.abspath("data"), CLASSPATH="/here")
+        os.environ["QT_PLUGIN_PATH"] = "/venv/site-packages/qt"
+        def read():
+            data = os.path.relpath(os.environ["DATA_PATH"])
+            return data, os.getenv("CLASSPATH") == "/here", os.getenv("QT_PLUGIN_PATH")
+        with roving.Pool(1) as pool:
+            print(*pool.apply(read))
+    """
+    assert scripts.run(source).stdout == "data False None\n"
+
+
+def test_a_worker_logs_to_the_drivers_run_folder_after_a_change_of_folder(scripts, tmp_path):
+    source = """
+        import os, roving
+        roving.log(step=1)
+        os.mkdir("below"), os.chdir("below")
+        with roving.Pool(1) as pool:
+            pool.apply(roving.log, (), {"step": 2})
+    """
+    scripts.run(source)
+    (metrics,) = tmp_path.rglob("metrics.jsonl")
+    assert len(metrics.read_text().splitlines()) == 2
+
+
 def test_each_worker_has_random_streams_of_its_own_unless_a_generator_was_seeded(scripts):
     source = """
         from random import Random, random

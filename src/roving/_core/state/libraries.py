@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import functools
 import os
+import re
 import signal
 import sys
 import types
@@ -12,7 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from roving._core.state import project, resources
+from roving._core.state import project, resources, restore
 
 _JAX_OPTIONS = (
     "jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_debug_nans",
@@ -20,6 +21,7 @@ _JAX_OPTIONS = (
     "jax_threefry_partitionable",
 )  # fmt: skip
 _GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+_SEARCH_PATH = re.compile(r"(PYTHON|CLASS|MAN|C|PKG_CONFIG_|\w*LIBRARY_)?PATH")
 
 
 class LibrarySetting(NamedTuple):
@@ -230,9 +232,14 @@ def changed_variables() -> dict[str, str | None]:
     return {
         name: value
         for name, value in changed.items()
-        # Search paths and Roving's own variables describe this machine.
-        if value != first.get(name) and not (name.startswith("ROVING_") or name.endswith("PATH"))
+        if value != first.get(name) and not _describes_this_machine(name, value or "")
     }
+
+
+def _describes_this_machine(name: str, value: str) -> bool:
+    """Whether a variable is Roving's own, a search path, or a path into an installed package."""
+    is_of_package = name.endswith("PATH") and "-packages" in value
+    return name.startswith("ROVING_") or is_of_package or bool(_SEARCH_PATH.fullmatch(name))
 
 
 @functools.cache
@@ -253,4 +260,4 @@ def set_variables(variables: dict[str, str | None]) -> None:
         if value is None:
             os.environ.pop(name, None)
         else:
-            os.environ[name] = value
+            os.environ[name] = restore.relocate(value)

@@ -5,7 +5,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from roving.rl._collect import actor
+from roving.rl._collect import actor_host
 from roving.rl._collect.rollout import Parameters
 from roving.rl._configure import configure
 from roving.rl._envs.batched import Batched
@@ -25,12 +25,14 @@ def rollout_in(mode, frames, **settings):
     given = {"envs": 1, "batch_steps": 7, "hidden": [4], **settings}
     ppo = configure("ppo", Batched(make), given, workers=1).build()
     assert ppo.settings.reward_clip == 1  # It is the preset for Atari games.
-    config = actor.ActorConfig(
+    config = actor_host.ActorConfig(
         ppo.environment.make, ppo.model, ppo.rollouts, ppo.env_spec, 0, True, True
     )
     size = ppo.environment.observations.size
     parameters = Parameters(ppo.starting_point()[0], np.zeros(size, "f"), np.ones(size, "f"), 0)
-    return actor.ActorHost(config).collect(actor.RolloutRequest(range(1), (0, 0)), parameters)[0]
+    return actor_host.ActorHost(config).collect(
+        actor_host.RolloutRequest(range(1), (0, 0)), parameters
+    )[0]
 
 
 @pytest.mark.slow

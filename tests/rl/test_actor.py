@@ -9,10 +9,8 @@ from gymnasium import spaces
 from toy_envs import Endless, Faulty, Follow, WithSpaces
 
 from roving import RovingError, rl
-from roving.rl._collect import actor
-from roving.rl._collect.action_log import ActionLog
-from roving.rl._collect.actor import RolloutRequest
-from roving.rl._collect.batch_envs import BatchEnvFactory
+from roving.rl._collect.actor import ActionLog, Actor
+from roving.rl._collect.actor_host import ActorConfig, ActorHost, RolloutRequest
 from roving.rl._collect.behaviour import Behaviour, Draws
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.rollout import Parameters, side_by_side
@@ -40,7 +38,7 @@ class Worker:
         sizes = {"envs": envs, "batch_steps": rows * envs, "preset": False}
         config = configure("ppo", env, sizes | settings, workers=1)
         env, size = config.environment, config.environment.observations.size
-        self.config = actor.ActorConfig(
+        self.config = ActorConfig(
             env.make,
             config.build().model,
             config.build().rollouts,
@@ -49,7 +47,7 @@ class Worker:
             env.pixels,
             tuned,
         )
-        self.host, self.envs = actor.ActorHost(self.config), range(envs)
+        self.host, self.envs = ActorHost(self.config), range(envs)
         vector = (
             np.random.default_rng(0).normal(0, 0.1, config.build().model.size).astype(np.float32)
         )
@@ -179,12 +177,12 @@ def test_actors_that_split_and_catch_up_go_on_as_the_unbroken_one_does(env, envs
         if number:
             parts = []
             for part in (range(1), range(1, 3), range(3, envs)):
-                other = actor.ActorHost(unbroken.config._replace(tuned=number == 2))
+                other = ActorHost(unbroken.config._replace(tuned=number == 2))
                 request = RolloutRequest(
                     part, (0, number), is_exact=True, follows=(0, number - 1), calls=calls
                 )
                 assert other.collect(request, unbroken.parameters) is None
-                request = request._replace(action_log=log.replay(part))
+                request = request._replace(history=log.history(part))
                 parts.append(other.collect(request, unbroken.parameters).rollout)
             assert bits(side_by_side(parts)) == bits(result.rollout)
         log.add(result.rollout.steps.actions, [result.cursors], len(calls))
@@ -223,9 +221,7 @@ def test_an_actors_quicker_forward_pass_is_the_policys(envs, settings):
 
 def test_an_actor_of_sac_takes_the_fast_path():
     sac = configure("sac", "Hopper-v5", {"hidden": [8]}).build()
-    make = sac.environment.make
-    factory = BatchEnvFactory(make, sac.architecture, sac.env_spec, pixels=False, tuned=True)
-    assert isinstance(factory(1), MujocoBatchEnv)
+    assert isinstance(ActorHost(sac._actors).make_envs(1, may_be_fast=True), MujocoBatchEnv)
 
 
 def test_a_call_takes_an_actor_off_the_fast_path():
@@ -285,7 +281,7 @@ class BatchedStops(rl.BatchEnv):
 def test_an_actor_can_step_any_batch_env(ending):
     worker = Worker(partial(Stops, ending == "terminated", True), rows=5, envs=3)
     _, model, spec, env_spec, *_ = worker.config
-    own = actor.Actor(BatchedStops(3, ending), 0, spec, env_spec)
+    own = Actor(BatchedStops(3, ending), 0, spec, env_spec)
     behaviour = Behaviour(model, spec, worker.parameters)
     for number in range(2):
         rollout = own.roll_out(behaviour, Draws(0, (0,), spec, range(3), is_exact=False), 0)
@@ -294,8 +290,8 @@ def test_an_actor_can_step_any_batch_env(ending):
 
 @pytest.mark.parametrize("tuned", [False, True])
 def test_a_batch_env_plays_gymnasiums_episodes(tuned):
-    make, model, _, env_spec, *_ = Worker("Hopper-v5", rows=1).config
-    envs = BatchEnvFactory(make, model.architecture, env_spec, pixels=False, tuned=tuned)(3)
+    worker = Worker("Hopper-v5", rows=1)
+    make, envs = worker.config.make, worker.host.make_envs(3, may_be_fast=tuned)
     assert isinstance(envs, rl.BatchEnv)
     assert isinstance(envs, MujocoBatchEnv) == tuned
     actions = np.float32([[1, 1, 1], [0, 0, 0], [-0.5, 0.2, 0]])

@@ -9,8 +9,8 @@ import pytest
 from toy_envs import Follow
 
 from roving.rl._collect import collectors
-from roving.rl._collect.actor import RolloutResult
-from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
+from roving.rl._collect.actor_host import RolloutResult
+from roving.rl._collect.collectors import make_collector
 from roving.rl._collect.rollout import Parameters
 from roving.rl._configure import configure
 
@@ -23,6 +23,9 @@ class TimedWorkers:
     def __init__(self, count):
         self.count, self.now, self.round_trip, self.busy_until = count, 0.0, 0.0, {}
         self._due, self._numbers, self._rng = [], itertools.count(), np.random.default_rng(0)
+
+    def check_stop(self):
+        pass
 
     def submit(self, function, request, parameters, affinity, callback, **options):
         seconds, one_way = self._rng.uniform(0.9, 1.1), self.round_trip / 2
@@ -46,8 +49,7 @@ def simulate(monkeypatch):
         workers = TimedWorkers(count)
         monkeypatch.setattr(collectors, "time", SimpleNamespace(monotonic=lambda: workers.now))
         impala = configure("impala", Follow, {}).build()
-        config = CollectorConfig(impala.rollouts, impala.env_spec, tuned=True, stall_seconds=600)
-        actors = AsyncCollector(config, workers, lambda: None)
+        actors = make_collector(impala._actors, workers, stall_seconds=600)
         actors._changed.wait = lambda seconds: workers.run(0.005)
         lags, depths, times = [], [], []
         for version in range(updates):
@@ -81,8 +83,7 @@ def test_synchronous_actors_are_sent_the_epsilon_of_the_parameters_version():
     def submit(function, request, parameters, **options):
         raise Sent(request.epsilon)
 
-    config = CollectorConfig(dqn.rollouts, dqn.env_spec, tuned=True, stall_seconds=600)
-    collector = SyncCollector(config, SimpleNamespace(count=1, submit=submit), lambda: None)
+    collector = make_collector(dqn._actors, SimpleNamespace(count=1, submit=submit), 600)
     collector.publish(Parameters(np.zeros(1), None, None, version=3))
     with pytest.raises(Sent, match=r"^0\.25$"):
         collector.take()

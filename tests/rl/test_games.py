@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from numpy.testing import assert_allclose, assert_array_equal
 
 from roving import RovingError
-from roving.rl._collect.actor import ActorConfig, RolloutRequest
-from roving.rl._collect.games_actor import OWN, CursorLog, GamesHost, Lineup, Seating
+from roving.rl._collect.actor_host import ActorConfig, ActorHost, RolloutRequest
+from roving.rl._collect.games_actor import OWN, CursorLog, Lineup, Seating
 from roving.rl._collect.rollout import Parameters, RolloutSpec, side_by_side
 from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._envs.batch import EnvCall
@@ -45,15 +45,16 @@ class Run:
             learnt[name] = Parameters(vector, 0 * ones, ones, 0)
         self.lineup, self.games = Lineup(0, learnt, **options), games
         spec = RolloutSpec(rows, games, 0.5, None)
+        seating = Seating(agents, policies, self.models, True)
         config = ActorConfig(make, model, spec, env_spec(limit), 0, False, True)
-        self.new_host = partial(GamesHost, config, Seating(agents, policies, self.models, True))
+        self.new_host = partial(ActorHost, config._replace(seating=seating))
         self.host, self.log, self.last = self.new_host(), CursorLog(), None
 
     def take(self, ends=None, calls=()):
         number, results = (0, self.last[1] + 1 if self.last else 0), []
         for indices in map(range, (0, *(ends or ())), (*(ends or ()), self.games)):
             request = RolloutRequest(indices, number, is_exact=True, follows=self.last, calls=calls)
-            again = request._replace(action_log=self.log.replay(indices))
+            again = request._replace(history=self.log.history(indices))
             collect = partial(self.host.collect, parameters=self.lineup)
             results.append(collect(request) or collect(again))
         self.last = number

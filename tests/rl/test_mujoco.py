@@ -12,7 +12,7 @@ from roving.rl._collect.mujoco_evaluator import Mismatch, fast_evaluator
 from roving.rl._collect.survey import fingerprint, random_policy
 from roving.rl._configure import configure
 from roving.rl._envs.environment import without_bookkeeping
-from roving.rl._envs.mujoco import Simulations, task_of
+from roving.rl._envs.mujoco import Simulations
 from roving.rl._math.randomness import NoiseTable
 from roving.rl._policy.policy import Policy
 
@@ -53,7 +53,7 @@ def outcomes(episodes):
 def test_every_step_of_a_whole_trajectory_is_gymnasiums(env_id, arguments):
     make = configure("ars", env_id, {"env_args": arguments}).environment.make
     reference, bare = make(), without_bookkeeping(make())
-    simulations = Simulations(bare, task_of(bare)(bare), count=2, block=1000)
+    simulations = Simulations(bare, count=2, block=1000)
     reference.action_space.seed(0)
     for seed in range(2):  # The second finds a used simulation.
         observations, rewards = [reference.reset(seed=seed)[0]], []

@@ -100,8 +100,8 @@ def here(monkeypatch):
     """Run a collector's tasks in this process, as if each slot were a worker."""
 
     class Here(SimpleNamespace):
-        def __init__(self, count, *arguments, subject, **options):
-            super().__init__(count=count, subject=subject)
+        def __init__(self, count, prepare, check_stop, subject, **options):
+            super().__init__(count=count, check_stop=check_stop, subject=subject)
 
         def __enter__(self):
             return self

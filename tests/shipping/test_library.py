@@ -40,7 +40,7 @@ def test_a_pools_job_compiles_nothing(tmp_path, not_training):
 def test_a_job_that_trains_compiles_nothing(tmp_path):
     import roving.rl  # noqa: F401
 
-    modules = f"{OF_A_JOB}, roving.rl._collect.evaluator_pool, roving.rl._collect.actor"
+    modules = f"{OF_A_JOB}, roving.rl._collect.evaluator_pool, roving.rl._collect.actor_host"
     files = files_imported(tmp_path, library.for_workers(), modules)
     assert not [file for file in files if not file.endswith(".pyc")]
 

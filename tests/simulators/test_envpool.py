@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from roving import UsageError, rl
-from roving.rl._collect import actor
+from roving.rl._collect import actor_host
 from roving.rl._collect.rollout import Parameters
 from roving.rl._configure import configure
 from roving.rl._envs.environment import resolve
@@ -13,13 +13,13 @@ from roving.rl._envs.environment import resolve
 
 def rollout_of(env, seed=0, **settings):
     ppo = configure("ppo", env, {"envs": 3, "batch_steps": 3 * 30, **settings}, workers=1).build()
-    config = actor.ActorConfig(
+    config = actor_host.ActorConfig(
         ppo.environment.make, ppo.model, ppo.rollouts, ppo.env_spec, seed, False, True
     )
     size = ppo.environment.observations.size
     parameters = Parameters(ppo.starting_point()[0], np.zeros(size, "f"), np.ones(size, "f"), 0)
-    request = actor.RolloutRequest(range(3), (0, 0), is_exact=True)
-    return actor.ActorHost(config).collect(request, parameters).rollout
+    request = actor_host.RolloutRequest(range(3), (0, 0), is_exact=True)
+    return actor_host.ActorHost(config).collect(request, parameters).rollout
 
 
 def pool(count):

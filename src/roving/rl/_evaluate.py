@@ -284,12 +284,8 @@ def _environment(env: EnvSource, playing: _Playing, policy: Policy) -> tuple[Env
         if own := policy.architecture.network:
             own.check()
         refuse_other_spaces(environment, policy.architecture)
-    limits = playing.episode_steps, environment.time_limit
-    return environment, EnvSpec(
-        environment=environment.name,
-        from_function=environment.from_function,
-        episode_steps=min(filter(None, limits), default=FALLBACK_EPISODE_STEPS),
-        rebuild_env=False,
+    return environment, environment.spec(
+        playing.episode_steps,
         env_args=playing.env_args,
         wrappers=playing.wrappers,
         info_keys=playing.info_keys,

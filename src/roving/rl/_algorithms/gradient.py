@@ -12,7 +12,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -36,10 +36,9 @@ from roving.rl._algorithms.jax_model import (
     given_gpus,
     jit,
 )
-from roving.rl._collect import actor
-from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
+from roving.rl._collect.actor_host import ActorConfig
+from roving.rl._collect.collectors import PoolCollector, make_collector, start_actors
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
-from roving.rl._collect.evaluator_pool import Setup, start_workers
 from roving.rl._collect.rollout import Parameters, Rollout, RolloutSource, side_by_side
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.batch import EnvCall
@@ -311,31 +310,18 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         if given_gpus():
             devices()  # It may refuse, and workers may be long in coming.
-        env, config = self.environment, self.config
-        actor_config = actor.ActorConfig(
-            env.make,
-            self.model,
-            self.rollouts,
-            self.env_spec,
-            config.seed,
-            env.pixels,
-            config.options.tuned,
-        )
-        setup, prepare = Setup(env.make, self.architecture), partial(actor.prepare, actor_config)
-        return start_workers(
-            config.workers, config.min_workers, setup, env.name, check_stop, prepare
-        )
+        return start_actors(self._actors, self.config.workers, self.config.min_workers, check_stop)
+
+    @property
+    def _actors(self) -> ActorConfig:
+        env, seed, tuned = self.environment, self.config.seed, self.config.options.tuned
+        shape = self.model, self.rollouts, self.env_spec
+        return ActorConfig(env.make, *shape, seed, env.pixels, tuned)
 
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
-        options = self.config.options
-        config = CollectorConfig(self.rollouts, self.env_spec, options.tuned, options.stall_seconds)
-        config = config._replace(is_batched=self.environment.is_batched)
-        kind = SyncCollector if self.rollouts.is_synchronous else AsyncCollector
-        with (
-            super().connect(workers, check_stop),
-            closing(kind(config, workers, check_stop)) as collector,
-        ):
+        collector = make_collector(self._actors, workers, self.stall_seconds)
+        with super().connect(workers, check_stop), closing(collector):
             self.attach(collector)
             yield
 
@@ -359,7 +345,7 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
         return self._collector.workers
 
     def call_environments(self, call: EnvCall) -> None:
-        if not isinstance(self._collector, SyncCollector | AsyncCollector):
+        if not isinstance(self._collector, PoolCollector):
             return super().call_environments(call)
         return self._collector.call(call)
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from msgspec import structs
@@ -19,12 +19,11 @@ from roving.rl._algorithms.gradient import LearnerState, mean_metrics
 from roving.rl._algorithms.jax_model import Metrics, devices, given_gpus
 from roving.rl._algorithms.policy_gradient import PolicyGradient
 from roving.rl._algorithms.state_critic import with_state_critic
-from roving.rl._collect import actor
-from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector, as_sent
+from roving.rl._collect.actor_host import ActorConfig
+from roving.rl._collect.collectors import as_sent, make_collector, start_actors
 from roving.rl._collect.evaluation import summarise_returns
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
-from roving.rl._collect.evaluator_pool import Setup, start_workers
-from roving.rl._collect.games_actor import CursorLog, GamesHost, Lineup, Opponents, Seating
+from roving.rl._collect.games_actor import Lineup, Opponents, Seating
 from roving.rl._collect.rollout import side_by_side
 from roving.rl._collect.whole_games import needs_copies
 from roving.rl._collect.workers import Workers
@@ -317,32 +316,22 @@ class ManyAgents(Algorithm[Any, AgentsState]):
     def start_workers(self, check_stop: Callable[[], None]) -> Workers:
         if given_gpus():
             devices()  # It may refuse, and workers may be long in coming.
-        env, config, first = self.environment, self.config, self._first
+        return start_actors(self._actors, self.config.workers, self.config.min_workers, check_stop)
+
+    @property
+    def _actors(self) -> ActorConfig:
         seating = Seating(
             replace(self.agents, shows_state=self.settings.state_critic),
             self.map.policies,
             {name: learner.model for name, learner in self.learners.items()},
             may_be_fast=not any(map(needs_copies, self._fixed.values())),
         )
-        shape = first.model, first.rollouts, self.env_spec, config.seed
-        actors = actor.ActorConfig(env.make, *shape, env.pixels, config.options.tuned)
-        setup = Setup(env.make, self.architecture, self.agents)
-        prepare = partial(actor.prepare, actors, partial(GamesHost, seating=seating))
-        return start_workers(
-            config.workers, config.min_workers, setup, env.name, check_stop, prepare
-        )
+        return self._first._actors._replace(seating=seating)
 
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
-        options, spec = self.config.options, self._first.rollouts
-        config = CollectorConfig(
-            spec, self.env_spec, options.tuned, options.stall_seconds, log=CursorLog
-        )
-        kind = SyncCollector if spec.is_synchronous else AsyncCollector
-        with (
-            super().connect(workers, check_stop),
-            closing(kind(config, workers, check_stop)) as collector,
-        ):
+        collector = make_collector(self._actors, workers, self.stall_seconds)
+        with super().connect(workers, check_stop), closing(collector):
             self._collector = collector
             self._recent: deque[Episode] = deque(maxlen=_FEWEST_REPORTED_EPISODES)
             for learner in self.learners.values():

@@ -1,34 +1,55 @@
-"""A worker's side of collecting rollouts.
+"""An `Actor`, which steps a `BatchEnv` with a policy, and the log from which one is rebuilt.
 
-An `Actor` steps a `BatchEnv` with a policy, and its episodes go on from one rollout to the next. It
-works on whole arrays, and turns to a single environment only when an episode ends. `ActorHost`
-keeps a worker's actors between tasks, and rebuilds one that was lost by playing its actions again.
+An actor's episodes go on from one rollout to the next. It works on whole arrays, and turns to a
+single environment only when an episode ends. A simulator's state is never saved, so an actor that
+has lost its worker is rebuilt by playing the seeds and actions of its unfinished episodes again.
 """
 
-import atexit
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from roving import RovingError
-from roving.rl._collect.action_log import Cursors, Replay
-from roving.rl._collect.batch_envs import BatchEnvFactory
-from roving.rl._collect.behaviour import Acting, Behaviour, Draws
+from roving.rl._collect.behaviour import Acting, Draws
 from roving.rl._collect.evaluator import Episode, failed_episode
 from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec, RunningReturns
-from roving.rl._envs.batch import BadEnvOutput, BatchEnv, Ending, EnvCall, NotBegun, reported_info
-from roving.rl._envs.environment import Env
+from roving.rl._envs.batch import (
+    BadEnvOutput,
+    BatchEnv,
+    Ending,
+    EnvCall,
+    NotBegun,
+    reported_info,
+    unsound_clearer,
+)
 from roving.rl._math.arrays import Array
-from roving.rl._math.randomness import seed_globals
-from roving.rl._policy.model import Model
 from roving.rl._settings import EnvSpec
 
 MOST_FAILED_RESETS = 10
 
 Envs = TypeVar("Envs", bound=BatchEnv)
+
+
+class Cursors(NamedTuple):
+    """Where each environment's episode stands. With its actions, that is enough to replay it."""
+
+    seeds: Array
+    steps: Array
+    states: Array
+    """The policy's recurrent states."""
+
+
+class History(NamedTuple):
+    """The way to where some environments' episodes stand."""
+
+    cursors: Cursors
+    actions: Array
+    """A grid as long as the longest episode. Each episode's actions are at its column's end."""
+    last_calls: list[int]
+    """The number of the last call made before the row that comes before those, and before each."""
 
 
 class _End(NamedTuple):
@@ -59,9 +80,6 @@ class BaseActor(Generic[Envs]):
                 self.envs.call(call)
                 self.last_call = call.number
 
-    def close(self) -> None:
-        self.envs.close()
-
     def _never_began(self, last: Episode) -> RovingError:
         assert last.failure
         return RovingError(
@@ -84,7 +102,7 @@ class Actor(BaseActor[BatchEnv]):
         self._returns = RunningReturns(count, spec.gamma, spec.reward_clip)
         self._clock = self._soonest_limit = 0
         self._limits, self._seeds, self._lengths = np.zeros((3, count), np.int64)
-        self._zeros = np.zeros(envs.observations.size, envs.observations.dtype)
+        self._clear_unsound = unsound_clearer(envs)
         self._state = np.zeros((count, state_size), np.float32)
 
     @np.errstate(all="ignore")  # A number that is not finite is reported as the environment's.
@@ -117,15 +135,15 @@ class Actor(BaseActor[BatchEnv]):
         return Cursors(self._seeds.copy(), self._lengths, self._state.copy())
 
     @np.errstate(all="ignore")
-    def catch_up(self, acting: Acting, replay: Replay, calls: Sequence[EnvCall]) -> None:
+    def catch_up(self, acting: Acting, history: History, calls: Sequence[EnvCall]) -> None:
         """Play each episode again, up to its cursor. One that goes otherwise is begun anew."""
-        (seeds, lengths, states), rows = replay.cursors, len(replay.actions)
+        (seeds, lengths, states), rows = history.cursors, len(history.actions)
         idle, goes_on = set(self._unbegun), np.zeros((rows, len(seeds)), bool)
         # They are timed to arrive together, since an episode cannot pause.
         for row in range(-1, rows):
-            self.call(calls, up_to=replay.last_calls[row + 1])
+            self.call(calls, up_to=history.last_calls[row + 1])
             if row >= 0:
-                for index, ending in self._step(acting.decode(replay.actions[row]), idle).items():
+                for index, ending in self._step(acting.decode(history.actions[row]), idle).items():
                     idle.add(index)
                     if ending == "truncated" and row == rows - 1:
                         self._idle.append(index)
@@ -147,21 +165,10 @@ class Actor(BaseActor[BatchEnv]):
             for index in np.flatnonzero(self._limits <= self._clock).tolist():
                 if index not in idle:
                     endings.setdefault(index, "truncated")
-        for index in self._clear_unsound_rows():
+        for index in self._clear_unsound():
             if index not in idle:
                 endings[index] = BadEnvOutput.observation()
         return endings
-
-    def _clear_unsound_rows(self) -> list[int]:
-        """Find the observations that are not finite, and keep their numbers from the learner."""
-        observations = self.envs.observations
-        # Zero times any finite number is zero, and this is the quickest way to ask.
-        if observations.dtype.kind != "f" or self._zeros.dot(observations.ravel()) == 0:
-            return []
-        is_unsound = ~np.isfinite(observations)
-        observations[is_unsound] = 0
-        rows: list[int] = np.flatnonzero(is_unsound.any(axis=1)).tolist()
-        return rows
 
     def _go_on(self, row: int, endings: dict[int, Ending], idle: list[int]) -> None:
         """Note the episodes that ended in this row, and begin the next ones."""
@@ -208,7 +215,7 @@ class Actor(BaseActor[BatchEnv]):
         if not seeds:
             return {}
         unsound: dict[int, NotBegun] = dict(self.envs.reset(seeds))
-        for index in self._clear_unsound_rows():
+        for index in self._clear_unsound():
             unsound.setdefault(index, BadEnvOutput.observation())
         limit, is_recurrent = self._clock + self._env_spec.episode_steps, self._state.size
         for index, seed in seeds.items():
@@ -272,136 +279,38 @@ class Actor(BaseActor[BatchEnv]):
         return failed_episode(error, steps, seed if self.envs.is_independent else None)
 
 
-# An actor that has missed this many turns has moved to another worker.
-_TURNS_KEPT = 10
+class ActionLog:
+    """The driver's log of actions, back to the start of the oldest unfinished episode."""
 
+    def __init__(self) -> None:
+        self._grids: deque[tuple[Array, int]] = deque()
+        self._rows = 0
+        self._cursors: Cursors
 
-class ActorConfig(NamedTuple):
-    """The configuration that all of a run's actors share."""
+    def add(self, actions: Array, cursors: Sequence[Cursors | None], last_call: int = 0) -> None:
+        """Log a rollout's actions, with the cursors of each of its actors.
 
-    make: Callable[[], Env]
-    model: Model
-    spec: RolloutSpec
-    env_spec: EnvSpec
-    seed: int
-    pixels: bool
-    tuned: bool
-    acting: Callable[[Model, RolloutSpec, Any], Acting] = Behaviour
-    """Makes the policy that acts, from what the driver sends with each request."""
-    wide: bool = False
-    """Whether flat observations are float64, so that no number of the environment's is rounded."""
+        `last_call` is the number of the last call into the environments that came before it.
+        """
+        if not (given := [each for each in cursors if each]):
+            return
+        self._cursors = Cursors(*map(np.concatenate, zip(*given, strict=True)))
+        self._grids.append((actions, last_call))
+        self._rows += len(actions)
+        longest = self._cursors.steps.max()
+        # One row more is kept, since an episode begins under the calls of the row before its first.
+        while self._rows - len(self._grids[0][0]) > longest:
+            self._rows -= len(self._grids.popleft()[0])
 
+    @property
+    def first_call(self) -> int:
+        """The number of the last call before all that is logged, or -1 if nothing is."""
+        return self._grids[0][1] if self._grids else -1
 
-class RolloutRequest(NamedTuple):
-    """The driver's request to an actor for one rollout."""
-
-    indices: range
-    """The indices of the actor's environments, among all those of the run."""
-    number: tuple[int, int]
-    """Names the rollout. With the seed and an environment's index, it decides every random draw."""
-    epsilon: float = 0.0
-    retry: int = 0
-    is_exact: bool = False
-    """Whether an environment must go the same way in any actor, and so needs a cursor."""
-    follows: tuple[int, int] | None = None
-    """The number of the rollout that this one must go on from, if it matters."""
-    action_log: Replay | None = None
-    """The episodes and the actions that lead to where that rollout ended."""
-    calls: tuple[EnvCall, ...] = ()
-    """The run's calls into its environments. The actor first makes those that it has not."""
-
-
-class RolloutResult(NamedTuple):
-    rollout: Rollout
-    cursors: Cursors | None
-    """Where the episodes stand, if the request is exact and they can be played again."""
-    mismatch: str | None
-    """Why the MuJoCo fast path failed its check, if it did."""
-    seconds: float
-    """How long the actor took."""
-
-
-class _Kept(NamedTuple):
-    actor: Actor
-    number: tuple[int, int]
-    turn: int
-
-
-class ActorHost:
-    """Keeps a worker's actors, each under the range of its environments."""
-
-    def __init__(self, config: ActorConfig) -> None:
-        self._config = config
-        self._kept: dict[range, _Kept] = {}
-        self._turn = 0
-        self._make_envs = BatchEnvFactory(
-            config.make,
-            config.model.architecture,
-            config.env_spec,
-            pixels=config.pixels,
-            tuned=config.tuned,
-            wide=config.wide,
-        )
-
-    def collect(self, request: RolloutRequest, parameters: Any) -> RolloutResult | None:
-        began = time.monotonic()
-        config, kept = self._config, self._kept.pop(request.indices, None)
-        if kept and self._is_outdated(kept, request):
-            kept.actor.close()
-            kept = None
-        can_replay = self._make_envs.is_independent
-        if not kept and can_replay and request.follows and not request.action_log:
-            return None
-        key = *request.number, request.retry
-        acting = config.acting(config.model, config.spec, parameters)
-        actor = kept.actor if kept else self._new_actor(request, acting)
-        actor.call(request.calls)
-        seed_globals(hash((config.seed, *key, request.indices.start)) % 2**32)
-        draws = Draws(config.seed, key, config.spec, request.indices, is_exact=request.is_exact)
-        rollout = actor.roll_out(acting, draws, request.epsilon)
-        self._turn += 1
-        self._kept[request.indices] = _Kept(actor, request.number, self._turn)
-        self.close(before=self._turn - _TURNS_KEPT * len(self._kept))
-        cursors = actor.cursors() if request.is_exact and can_replay else None
-        return RolloutResult(rollout, cursors, self._make_envs.mismatch, time.monotonic() - began)
-
-    def close(self, before: float = np.inf) -> None:
-        """Close the actors that were last used before this turn."""
-        for envs in [envs for envs, kept in self._kept.items() if kept.turn < before]:
-            self._kept.pop(envs).actor.close()
-
-    def _is_outdated(self, kept: _Kept, request: RolloutRequest) -> bool:
-        if request.calls and self._is_tuned(kept.actor.envs):
-            return True
-        return bool(request.retry) or request.follows not in (None, kept.number)
-
-    def _is_tuned(self, envs: BatchEnv) -> bool:
-        return self._make_envs.is_tuned(envs)
-
-    def _new_actor(self, request: RolloutRequest, acting: Acting) -> Actor:
-        config = self._config
-        envs = self._make_envs(len(request.indices), takes_calls=bool(request.calls))
-        actor = Actor(envs, acting.state_size, config.spec, config.env_spec)
-        if request.action_log:
-            actor.catch_up(acting, request.action_log, request.calls)
-        return actor
-
-
-_host: ActorHost
-
-
-def prepare(config: ActorConfig, host: Callable[[ActorConfig], ActorHost] = ActorHost) -> None:
-    """Make this worker ready to host actors."""
-    global _host
-    _host = host(config)
-    atexit.register(_host.close)
-    if (own := config.model.architecture.network) and own.needs_jax:
-        import jax
-
-        # Each process would claim most of the learner's GPU.
-        jax.config.update("jax_platforms", "cpu")  # type: ignore[no-untyped-call]
-
-
-def collect(request: RolloutRequest, parameters: Any) -> RolloutResult | None:
-    """Collect a rollout here, or return None if the request must bring its `action_log`."""
-    return _host.collect(request, parameters)
+    def history(self, indices: range) -> History:
+        columns = slice(indices.start, indices.stop)
+        cursors = Cursors(*(part[columns] for part in self._cursors))
+        first = self._rows - int(cursors.steps.max())
+        actions = np.concatenate([grid[:, columns] for grid, _ in self._grids])
+        calls = [call for grid, call in self._grids for _ in range(len(grid))]
+        return History(cursors, actions[first:], [calls[0], *calls][first:])

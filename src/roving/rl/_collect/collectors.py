@@ -16,24 +16,25 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import roving
 from roving import RovingError
 from roving.pool import TaskTimeout
-from roving.rl._collect import actor
-from roving.rl._collect.action_log import ActionLog
-from roving.rl._collect.actor import RolloutRequest, RolloutResult
+from roving.rl._collect import actor_host
+from roving.rl._collect.actor import ActionLog
+from roving.rl._collect.actor_host import ActorConfig, RolloutRequest, RolloutResult
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
-from roving.rl._collect.evaluator_pool import EvaluatorPool
+from roving.rl._collect.evaluator_pool import EvaluatorPool, Setup, start_workers
+from roving.rl._collect.games_actor import CursorLog
 from roving.rl._collect.mujoco_evaluator import report_mismatch
-from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, side_by_side
+from roving.rl._collect.rollout import Parameters, Rollout, side_by_side
 from roving.rl._collect.workers import POLL_SECONDS, Workers
 from roving.rl._envs.batch import EnvCall
 from roving.rl._policy.policy import Policy
-from roving.rl._settings import EnvSpec
 
 notices = logging.getLogger("roving.rl")
 
@@ -49,21 +50,6 @@ _IDLE_SHARE = 0.1
 _ALLOWANCE_FOR_JITTER = 1.25
 _MOST_AT_ONCE = 32
 _ROLLOUTS_BETWEEN_TIMINGS = 256
-
-
-class CollectorConfig(NamedTuple):
-    """The part of a run's configuration that a collector needs."""
-
-    rollouts: RolloutSpec
-    env_spec: EnvSpec
-    tuned: bool
-    stall_seconds: float
-    collect: Callable[[RolloutRequest, Any], RolloutResult | None] = actor.collect
-    """The task that a worker runs for each request."""
-    log: Callable[[], Any] = ActionLog
-    """Makes what keeps the cursors of a synchronous collector's actors."""
-    is_batched: bool = False
-    """Whether the actors have batched simulators, whose episodes cannot be played again."""
 
 
 class Published(Protocol):
@@ -82,16 +68,38 @@ def as_sent(workers: Workers, parameters: P) -> P:
     return workers.share(parameters) if size >= _SHARED_FROM_BYTES else parameters
 
 
-class _PoolCollector(ABC):
+def start_actors(
+    config: ActorConfig, count: int, min_workers: int | None, check_stop: Callable[[], None]
+) -> Workers:
+    """Start a pool whose workers can collect rollouts, and play episodes."""
+    agents = config.seating and replace(config.seating.agents, shows_state=False)
+    setup = Setup(config.make, config.model.architecture, agents)
+    name, prepare = config.env_spec.environment, partial(actor_host.prepare, config)
+    return start_workers(count, min_workers, setup, name, check_stop, prepare)
+
+
+def make_collector(
+    config: ActorConfig,
+    workers: Workers,
+    stall_seconds: float,
+    collect: Callable[[RolloutRequest, Any], RolloutResult | None] = actor_host.collect,
+) -> "PoolCollector":
+    """Make the collector that suits `config`. Workers run `collect` for each request."""
+    kind = SyncCollector if config.spec.is_synchronous else AsyncCollector
+    return kind(config, workers, stall_seconds, collect)
+
+
+class PoolCollector(ABC):
     """Sends requests to actors, and sends them again when they time out.
 
     The pool's callbacks change its state from another thread, so all of that is under `_changed`.
     """
 
     def __init__(
-        self, config: CollectorConfig, workers: Workers, check_stop: Callable[[], None]
+        self, config: ActorConfig, workers: Workers, stall_seconds: float, collect: Any
     ) -> None:
-        self._config, self._workers, self._check_stop = config, workers, check_stop
+        self._config, self._workers = config, workers
+        self._stall_seconds, self._collect = stall_seconds, collect
         self._evaluators = EvaluatorPool(workers, config.env_spec, None, tuned=config.tuned)
         self._changed = threading.Condition()
         self._published: Published | None = None
@@ -120,15 +128,21 @@ class _PoolCollector(ABC):
             self._calls = without_overridden((*self._calls, call), self._oldest_call())
 
     def play(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
-        seconds = self._config.stall_seconds
         try:
-            return self._evaluators.play(policy, specs, timeout=seconds)
+            return self._evaluators.play(policy, specs, timeout=self._stall_seconds)
         except TaskTimeout as error:
             raise RovingError(f"{self._stalled('an evaluation episode')}. {_ADVICE}") from error
 
     def close(self) -> None:
         with self._changed:
             self._is_closed = True
+
+    @property
+    def queue_depth(self) -> int:
+        return 0
+
+    @abstractmethod
+    def take(self) -> Rollout: ...
 
     @abstractmethod
     def _on_result(
@@ -141,7 +155,7 @@ class _PoolCollector(ABC):
 
     def _epsilon(self, slot: int, actors: int) -> float:
         assert self._published
-        return self._config.rollouts.exploration.epsilon(slot, actors, self._published.version)
+        return self._config.spec.exploration.epsilon(slot, actors, self._published.version)
 
     @abstractmethod
     def _parameters_for(self, slot: int) -> Published: ...
@@ -149,11 +163,11 @@ class _PoolCollector(ABC):
     def _send(self, slot: int, request: RolloutRequest) -> None:
         if not self._is_closed:
             self._workers.submit(
-                self._config.collect,
+                self._collect,
                 request,
                 self._parameters_for(slot),
                 affinity=slot,
-                timeout=self._config.stall_seconds,
+                timeout=self._stall_seconds,
                 callback=partial(self._receive, self._accept, slot, request),
                 error_callback=partial(self._receive, self._recover, slot, request),
             )
@@ -182,16 +196,15 @@ class _PoolCollector(ABC):
             raise RovingError(f"{evidence}, {stalls} times in a row. {_ADVICE}") from error
         notices.warning(f"{evidence}, so its worker and its episodes are replaced. {_ADVICE}")
         # The same seeds might hang again.
-        self._send(slot, request._replace(retry=stalls, follows=None, action_log=None))
+        self._send(slot, request._replace(retry=stalls, follows=None, history=None))
 
     def _stalled(self, work: str) -> str:
-        seconds = self._config.stall_seconds
-        return f"{self._workers.subject} took more than {seconds:g} s over {work}"
+        return f"{self._workers.subject} took more than {self._stall_seconds:g} s over {work}"
 
     def _wait(self) -> None:
         if self._error:
             raise self._error
-        self._check_stop()
+        self._workers.check_stop()
         self._changed.wait(POLL_SECONDS)
 
 
@@ -212,21 +225,17 @@ def without_overridden(calls: Sequence[EnvCall], up_to: float) -> tuple[EnvCall,
     return tuple(reversed(kept))
 
 
-class SyncCollector(_PoolCollector):
+class SyncCollector(PoolCollector):
     """Collects one rollout at a time from all the environments, repeatably.
 
     The driver keeps the actions of each unfinished episode. An actor that has lost its worker, or
     moved, plays them again, so the rollouts do not depend on what befalls the workers.
     """
 
-    queue_depth = 0
-
-    def __init__(
-        self, config: CollectorConfig, workers: Workers, check_stop: Callable[[], None]
-    ) -> None:
-        super().__init__(config, workers, check_stop)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._last: tuple[int, int] | None = None
-        self._log: ActionLog = config.log()
+        self._log = CursorLog() if self._config.seating else ActionLog()
         self._asked_with: Published
         self._requests: list[RolloutRequest] = []
         self._results: dict[int, RolloutResult] = {}
@@ -248,7 +257,7 @@ class SyncCollector(_PoolCollector):
         return rollout
 
     def _request(self) -> None:
-        envs = self._config.rollouts.envs
+        envs = self._config.spec.envs
         while not (count := min(self.workers, envs)):  # The pool is paused.
             self._wait()
         number = self._first_version, self._last[1] + 1 if self._last else 0
@@ -277,7 +286,7 @@ class SyncCollector(_PoolCollector):
         if result:
             self._results[slot] = result
         else:
-            self._send(slot, request._replace(action_log=self._log.replay(request.indices)))
+            self._send(slot, request._replace(history=self._log.history(request.indices)))
 
 
 class _Pipeline:
@@ -317,7 +326,7 @@ class _Pipeline:
                 self.depth = min(1 + math.ceil(_ALLOWANCE_FOR_JITTER * idle_share), _MOST_AT_ONCE)
 
 
-class AsyncCollector(_PoolCollector):
+class AsyncCollector(PoolCollector):
     """Keeps actors acting while the learner learns, and queues their rollouts.
 
     Only a *window* of rollouts are under way or waiting, so that actors which a slow learner has no
@@ -326,12 +335,9 @@ class AsyncCollector(_PoolCollector):
     a rollout from each actor, or for several from one that is far away.
     """
 
-    def __init__(
-        self, config: CollectorConfig, workers: Workers, check_stop: Callable[[], None]
-    ) -> None:
-        super().__init__(config, workers, check_stop)
-        assert config.rollouts.queue_size
-        self._queue_size = config.rollouts.queue_size
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._queue_size = self._config.spec.queue_size or 1
         self._queue: deque[Rollout] = deque()
         self._line: deque[int] = deque()
         """A slot for each request that an actor has room for."""
@@ -346,7 +352,7 @@ class AsyncCollector(_PoolCollector):
 
     def take(self) -> Rollout:
         with self._changed:
-            self._check_stop()
+            self._workers.check_stop()
             self._depths.append(len(self._queue))
             if len(self._depths) >= self._window:
                 self._window -= max(min(self._depths) - self._queue_size, 0)
@@ -383,7 +389,7 @@ class AsyncCollector(_PoolCollector):
 
     def _wake(self) -> None:
         """Follow the pool's size, and give actors work as far as the window allows."""
-        count, envs = self.workers, self._config.rollouts.envs
+        count, envs = self.workers, self._config.spec.envs
         for slot in range(self._count, count):
             self._line_up(slot)
         self._count = count
@@ -395,10 +401,8 @@ class AsyncCollector(_PoolCollector):
             if slot >= count:
                 continue
             self._sent += 1
-            indices, number = (
-                range(slot * envs, (slot + 1) * envs),
-                (self._first_version, self._sent),
-            )
+            indices = range(slot * envs, (slot + 1) * envs)
+            number = self._first_version, self._sent
             request = RolloutRequest(indices, number, self._epsilon(slot, count), calls=self._calls)
             pipeline.on_request(request)
             self._send(slot, request)

@@ -17,17 +17,11 @@ open, and a3 may yet win the game. So b2 is learnt from in the next rollout, wit
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from roving.rl._collect.actor import (
-    MOST_FAILED_RESETS,
-    ActorConfig,
-    ActorHost,
-    BaseActor,
-    RolloutRequest,
-)
+from roving.rl._collect.actor import MOST_FAILED_RESETS, BaseActor
 from roving.rl._collect.behaviour import Draws
 from roving.rl._collect.evaluator import Episode
 from roving.rl._collect.players import (
@@ -41,9 +35,8 @@ from roving.rl._collect.players import (
 from roving.rl._collect.rollout import Parameters, Rollout, RolloutArrays, RolloutSpec
 from roving.rl._collect.whole_games import noise_for, with_returns_by_policy
 from roving.rl._envs.agents import Agents
-from roving.rl._envs.batch import BatchEnv, Ending, EnvCall
+from roving.rl._envs.batch import Ending, EnvCall
 from roving.rl._envs.games import TERMINATED, TRUNCATED, TURN, Games
-from roving.rl._envs.pettingzoo import PettingZooGames, make_games
 from roving.rl._math.arrays import Array
 from roving.rl._policy import distributions
 from roving.rl._policy.flat import packed
@@ -92,7 +85,7 @@ class Lineup(NamedTuple):
     opponents: Opponents | None = None
 
 
-Cursors = dict[str, Array]
+GameCursors = dict[str, Array]
 """Where some games stand. Each array has a row for each game."""
 
 
@@ -359,7 +352,7 @@ class GamesActor(BaseActor[Games]):
             rows = grid.rows.reshape(-1, len(grid.agents))[games]
             self._places[games[:, None], order] = rows.argsort(axis=1, kind="stable")
 
-    def _kept(self) -> Cursors:
+    def _kept(self) -> GameCursors:
         """The arrays that playing the episodes again does not bring back."""
         opened = {f"{n}.{k}": v for n, grid in self._grids.items() for k, v in grid.open.items()}
         return opened | {
@@ -368,15 +361,19 @@ class GamesActor(BaseActor[Games]):
             "places": self._places,
         }
 
-    def cursors(self) -> Cursors:
+    def cursors(self) -> GameCursors:
         play, histories = self._play, np.empty(len(self._histories), object)
         for game, history in enumerate(self._histories):
             histories[game] = list(history)
-        arrays: Cursors = {"seeds": play.seeds, "states": play.states, "status": self.envs.status}
+        arrays: GameCursors = {
+            "seeds": play.seeds,
+            "states": play.states,
+            "status": self.envs.status,
+        }
         return {k: v.copy() for k, v in (arrays | self._kept()).items()} | {"histories": histories}
 
     @np.errstate(all="ignore")
-    def catch_up(self, cursors: Cursors, calls: Sequence[EnvCall]) -> None:
+    def catch_up(self, cursors: GameCursors, calls: Sequence[EnvCall]) -> None:
         """Play each episode again, up to its cursor. One that goes otherwise is begun anew."""
         play, histories, lost = self._play, list(cursors["histories"]), set[int]()
         for number in sorted({number for history in histories for number, _ in history}):
@@ -403,9 +400,9 @@ class CursorLog:
     """The driver's side of the cursors. It takes the place of an `ActionLog`."""
 
     def __init__(self) -> None:
-        self._cursors: Cursors = {}
+        self._cursors: GameCursors = {}
 
-    def add(self, actions: Array, cursors: Sequence[Cursors], last_call: int = 0) -> None:
+    def add(self, actions: Array, cursors: Sequence[GameCursors], last_call: int = 0) -> None:
         widest = max(each["states"].shape[2] for each in cursors)
         for each in cursors:  # An actor widens them only when it meets an opponent that needs it.
             lacking = widest - each["states"].shape[2]
@@ -417,26 +414,5 @@ class CursorLog:
         """The number of the last call before the oldest unfinished episode, or -1 with none."""
         return min((history[0][0] for history in self._cursors.get("histories", ())), default=-1)
 
-    def replay(self, indices: range) -> Cursors:
+    def history(self, indices: range) -> GameCursors:
         return {key: array[indices.start : indices.stop] for key, array in self._cursors.items()}
-
-
-class GamesHost(ActorHost):
-    """Keeps a worker's actors of games."""
-
-    def __init__(self, config: ActorConfig, seating: Seating) -> None:
-        super().__init__(config._replace(acting=lambda model, spec, lineup: lineup))
-        self._seating = seating
-
-    def _is_tuned(self, envs: BatchEnv) -> bool:
-        return not isinstance(envs, PettingZooGames)
-
-    def _new_actor(self, request: RolloutRequest, acting: Any) -> Any:
-        config, seating = self._config, self._seating
-        is_fast = config.tuned and seating.may_be_fast and not request.calls
-        name, count = config.env_spec.environment, len(request.indices)
-        games = make_games(config.make, name, seating.agents, count, may_be_fast=is_fast)
-        actor = GamesActor(games, seating, config.spec, config.env_spec)
-        if request.action_log:
-            actor.catch_up(cast(Cursors, request.action_log), request.calls)
-        return actor

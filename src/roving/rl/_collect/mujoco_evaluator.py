@@ -22,7 +22,7 @@ from roving.rl._collect.evaluator import (
 )
 from roving.rl._collect.survey import fingerprint, random_policy
 from roving.rl._envs.environment import summarise, without_bookkeeping
-from roving.rl._envs.mujoco import Simulations, Task, task_of
+from roving.rl._envs.mujoco import Simulations, has_fast_path
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy.flat import bin_chooser, decoder, output_std
@@ -68,18 +68,16 @@ def fast_evaluator(general: Evaluator) -> "MujocoEvaluator | None":
 
     Raises `Mismatch` if it should cover them, and does not give Gymnasium's numbers.
     """
-    env = without_bookkeeping(general.env)
-    describe = task_of(env)
-    if describe is None or env.render_mode or not general.mlp or general.env_spec.info_keys:
+    if not has_fast_path(without_bookkeeping(general.env)) or not general.mlp:
         return None
-    if not is_plain_box(general.architecture.observations):
+    if general.env_spec.info_keys or not is_plain_box(general.architecture.observations):
         return None
     population = Population(random_policy(general.architecture))
     expected = general.play_all(population, _CHECK)
     if any(episode.failure or abs(episode.reward) > _OUTLANDISH_RETURN for episode in expected):
         return None
     try:
-        fast = MujocoEvaluator(general, describe(env))
+        fast = MujocoEvaluator(general)
         found = fast.play_batch(population, _CHECK)
     except Exception as error:
         raise Mismatch(f"raised {summarise(error)} with {_versions()}") from error
@@ -104,13 +102,12 @@ def _versions() -> str:
 class MujocoEvaluator:
     """Plays up to `width` episodes side by side, each with its own variation of an MLP."""
 
-    def __init__(self, general: Evaluator, task: Task) -> None:
+    def __init__(self, general: Evaluator) -> None:
         assert general.mlp
-        self._general, self._mlp, self.task = general, general.mlp, task
+        self._general, self._mlp = general, general.mlp
         architecture = general.architecture
         self.width = max(2, min(_CACHED_PARAMETERS // architecture.parameter_count, _WIDEST_BATCH))
-        env = without_bookkeeping(general.env)
-        self._simulations = Simulations(env, task, self.width, BLOCK_STEPS)
+        self._simulations = Simulations(without_bookkeeping(general.env), self.width, BLOCK_STEPS)
         self._mlps = StackedMlps(self._mlp, self.width)
         actions, self._choose_bins = architecture.actions, None
         if isinstance(actions, BinnedActions):

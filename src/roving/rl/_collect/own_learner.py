@@ -7,7 +7,7 @@ steps as a `CollectedRollout`, in the environment's own shapes and types.
 import copy
 import logging
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -19,8 +19,8 @@ import numpy as np
 
 from roving import RovingError, UsageError
 from roving.rl._collect import own_policy
-from roving.rl._collect.actor import ActorConfig, ActorHost, RolloutRequest, RolloutResult
-from roving.rl._collect.collectors import AsyncCollector, CollectorConfig, SyncCollector
+from roving.rl._collect.actor_host import ActorConfig, ActorHost, RolloutRequest, RolloutResult
+from roving.rl._collect.collectors import make_collector
 from roving.rl._collect.evaluator import Episode
 from roving.rl._collect.own_policy import STATE, ForWorkers, Layout, OwnActing, Versioned
 from roving.rl._collect.rollout import Rollout, RolloutSpec, side_by_side
@@ -204,6 +204,8 @@ class Collector:
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
     version: int
+    _monitor: "_Monitor | None" = None
+    """On a run's pool there is none, since the run reports failures."""
 
     def __init__(
         self,
@@ -235,102 +237,68 @@ class Collector:
                 "a time, which is slow. Only rl.train's ppo compiles it; in a loop of your own, "
                 "step it with jax.vmap."
             )
-        limits = parse("episode_steps", episode_steps, Count | None), environment.time_limit
-        env_spec = EnvSpec(
-            environment=environment.name,
-            from_function=environment.from_function,
-            episode_steps=min(filter(None, limits), default=FALLBACK_EPISODE_STEPS),
-            rebuild_env=False,
-            info_keys=parse("info_keys", info_keys, tuple[str, ...]),
+        limit = parse("episode_steps", episode_steps, Count | None)
+        keys = parse("info_keys", info_keys, tuple[str, ...])
+        options = _Options.of(
+            envs=envs,
+            steps=steps,
+            asynchronous=asynchronous,
+            seed=seed,
+            tuned=tuned,
+            batch_size=batch_size,
+            stall_seconds=stall_seconds,
         )
-        shape = _Shape.of(envs=envs, steps=steps, asynchronous=asynchronous, batch_size=batch_size)
-        seed, seconds = parse("seed", seed, Seed), parse("stall_seconds", stall_seconds, Positive)
-        tuned = parse("tuned", tuned, bool)
         least, most = split_range(workers)
         with ExitStack() as stack:
             pool = Workers(
-                worker_count(most, shape.envs, "environments", "envs"),
+                worker_count(most, options.envs, "environments", "envs"),
                 _prepare,
-                _go_on,
+                lambda: None,  # Only an exception, such as that of Ctrl-C, stops a user's learner.
                 subject=f"Environment {environment.name} or the policy",
                 sent=f"The function that makes {environment.name}",
                 min_workers=least,
             )
             stack.enter_context(pool)
-            self._start(pool, environment, env_spec, shape, seed, _go_on, seconds, tuned)
+            self._start(pool, environment, environment.spec(limit, info_keys=keys), options)
             self._publish(policy, version=0)
             self._owned = stack.pop_all()
-        self._monitor: _Monitor | None = _Monitor(environment.name, has_limit=any(limits))
+        self._monitor = _Monitor(environment.name, has_limit=bool(limit or environment.time_limit))
 
     @classmethod
     def _on(
-        cls,
-        workers: Workers,
-        environment: Environment,
-        env_spec: EnvSpec,
-        policy: Any,
-        *,
-        seed: int,
-        envs: int,
-        steps: int,
-        check_stop: Callable[[], None],
-        asynchronous: bool = False,
-        tuned: bool = True,
-        stall_seconds: float = 600.0,
-        version: int = 0,
+        cls, workers: Workers, environment: Environment, env_spec: EnvSpec, **options: object
     ) -> Self:
-        """Make a collector on a run's pool. The run closes the pool, and reports failures."""
+        """Make a collector on a run's pool, with no policy yet. The run closes the pool."""
         self = cls.__new__(cls)
-        shape = _Shape.of(envs=envs, steps=steps, asynchronous=asynchronous)
-        self._start(workers, environment, env_spec, shape, seed, check_stop, stall_seconds, tuned)
-        self._publish(policy, version)
-        self._owned, self._monitor = ExitStack(), None
+        self._start(workers, environment, env_spec, _Options.of(**options))
+        self._owned = ExitStack()
         return self
 
     def _start(
-        self,
-        workers: Workers,
-        environment: Environment,
-        env_spec: EnvSpec,
-        shape: "_Shape",
-        seed: int,
-        check_stop: Callable[[], None],
-        stall_seconds: float,
-        tuned: bool,
+        self, workers: Workers, environment: Environment, env_spec: EnvSpec, options: "_Options"
     ) -> None:
         self._workers, self._environment, self._is_closed = workers, environment, False
         with closing(build(environment.name, environment.make)) as env:
             self.observation_space, self.action_space = env.observation_space, env.action_space
         self._layout = layout = Layout(environment, self.observation_space)
-        self._pieces = shape.pieces(workers.count)
+        self._pieces = pieces = options.pieces(workers.count)
         self._taken: list[Rollout] = []
-        spec = RolloutSpec(
-            shape.steps,
-            shape.envs // self._pieces,
-            gamma=1,
-            reward_clip=None,
-            queue_size=self._pieces if shape.asynchronous else None,
-        )
-        # An actor reads only the spaces of its model, since the user's policy is what acts.
-        spaces = Architecture.linear(layout.flat, environment.actions)
-        batch_size = shape.batch_size or own_policy.default_batch_size(layout)
-        actors = ActorConfig(
+        queue_size = pieces if options.asynchronous else None
+        batch_size = options.batch_size or own_policy.default_batch_size(layout)
+        config = ActorConfig(
             environment.make,
-            Model(spaces, shares_layers=True),
-            spec,
+            # An actor reads only the spaces of its model, since the user's policy is what acts.
+            Model(Architecture.linear(layout.flat, environment.actions), shares_layers=True),
+            RolloutSpec(options.steps, options.envs // pieces, 1, None, queue_size),
             env_spec,
-            seed,
+            options.seed,
             environment.pixels,
-            tuned,
+            options.tuned,
             partial(OwnActing, layout, self.action_space, batch_size),
             layout.is_wide,
         )
-        collect = partial(_collect, workers.share(_Actors(actors)))
-        config = CollectorConfig(
-            spec, env_spec, tuned, stall_seconds, collect, is_batched=environment.is_batched
-        )
-        kind = AsyncCollector if shape.asynchronous else SyncCollector
-        self._source = kind(config, workers, check_stop)
+        collect = partial(_collect, workers.share(_Actors(config)))
+        self._source = make_collector(config, workers, options.stall_seconds, collect)
 
     @property
     def workers(self) -> int:
@@ -440,23 +408,26 @@ class Collector:
         )
 
 
-class _Shape(msgspec.Struct, frozen=True):
-    """The shape of the rollouts that the user asked for."""
+class _Options(msgspec.Struct, frozen=True):
+    """The arguments of a `Collector` that say how to collect."""
 
     envs: Count
     steps: Count
     asynchronous: bool
+    seed: Seed
+    tuned: bool
     batch_size: Count | None = None
+    stall_seconds: Positive = 600.0
 
     @classmethod
-    def of(cls, **given: object) -> "_Shape":
-        shape = parse_struct(cls, given)
-        if shape.asynchronous and shape.batch_size:
+    def of(cls, **given: object) -> Self:
+        options = parse_struct(cls, given)
+        if options.asynchronous and options.batch_size:
             raise UsageError(
                 "batch_size is for synchronous rollouts. An asynchronous worker acts on all its "
                 "environments at once, so drop it."
             )
-        return shape
+        return options
 
     def pieces(self, workers: int) -> int:
         """How many of the actors' rollouts, all of one width, make one of the user's."""
@@ -503,10 +474,6 @@ class _Monitor:
 
 def _prepare() -> None:
     """Have a worker import this module as it starts, so that no rollout is timed with that."""
-
-
-def _go_on() -> None:
-    """Let a wait go on. Only an exception, such as that of Ctrl-C, stops a user's learner."""
 
 
 class _Actors:

@@ -13,7 +13,7 @@ import numpy as np
 
 from roving import RovingError
 from roving.rl._collect.evaluator import Episode, failed_episode
-from roving.rl._envs.batch import BadEnvOutput, Ending, reported_info
+from roving.rl._envs.batch import BadEnvOutput, Ending, reported_info, unsound_clearer
 from roving.rl._envs.environment import summarise
 from roving.rl._envs.games import IDLE, TURN, Games
 from roving.rl._math.arrays import Array, Vector
@@ -46,7 +46,7 @@ class InPlay:
         """Each agent's recurrent state."""
         self.actions = np.zeros((*shape, games.agents.action_width))
         self._cut_short = set[int]()
-        self._zeros = np.zeros(games.observations.size, np.float32)
+        self._clear_unsound = unsound_clearer(games)
 
     def widen_states(self, size: int) -> None:
         if (lacking := size - self.states.shape[2]) > 0:
@@ -84,12 +84,8 @@ class InPlay:
     def _take_rewards(self, endings: dict[int, Ending]) -> Array:
         """Fail the games whose observations are not finite, and count the others' rewards."""
         games = self.games
-        # Zero times any finite number is zero, and this is the quickest way to ask.
-        if self._zeros.dot(games.observations.ravel()) != 0:
-            is_unsound = ~np.isfinite(games.observations)
-            games.observations[is_unsound] = 0
-            for game in np.flatnonzero(is_unsound.any(axis=(1, 2))).tolist():
-                endings[game] = BadEnvOutput.observation()
+        for game in self._clear_unsound():
+            endings[game] = BadEnvOutput.observation()
         for game, ending in endings.items():
             if isinstance(ending, BaseException):
                 games.status[game] = IDLE

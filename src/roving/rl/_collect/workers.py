@@ -71,7 +71,7 @@ class Workers:
     ) -> None:
         self.reissued = 0
         """How many items were given to a second worker because the first was late."""
-        self._check_stop = check_stop
+        self.check_stop = check_stop
         self.subject, self._sent = subject, sent
         with self._sending():
             self._pool = _Pool(count, _start, (prepare,), min_workers=min_workers)
@@ -99,7 +99,7 @@ class Workers:
         """Wait for all the workers, but not for long once the first has come."""
         first_came = time.monotonic()
         while True:
-            self._check_stop()
+            self.check_stop()
             with self._sending():
                 ready, expects_more = self._pool.count_up()
             if not expects_more:
@@ -124,7 +124,7 @@ class Workers:
         with self._sending():  # A remote pool starts its workers at its first task.
             pending = self._pool.map_batches_async(function, items, **batching)
         while not pending.ready():
-            self._check_stop()
+            self.check_stop()
             pending.wait(POLL_SECONDS)
         self.reissued += pending.reissued
         try:

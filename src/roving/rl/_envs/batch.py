@@ -281,6 +281,22 @@ def splitter(space: Actions) -> Callable[[NDArray[Any]], Iterable[Any]]:
     return lambda actions: actions if actions.ndim > 1 else map(np.asarray, actions)
 
 
+def unsound_clearer(envs: BatchEnv) -> Callable[[], list[int]]:
+    """A function that zeroes what is not finite in the observations, and lists whose it was."""
+    zeros = np.zeros(envs.observations.size, envs.observations.dtype)
+
+    def clear() -> list[int]:
+        observations = envs.observations
+        # Zero times any finite number is zero, and this is the quickest way to ask.
+        if observations.dtype.kind != "f" or zeros.dot(observations.ravel()) == 0:
+            return []
+        is_unsound = ~np.isfinite(observations)
+        observations[is_unsound] = 0
+        return sorted(set(is_unsound.nonzero()[0].tolist()))
+
+    return clear
+
+
 def reported_info(info: object, keys: Iterable[str]) -> dict[str, float]:
     """The finite numbers under `keys`, and under `is_success`, in the info of a last step."""
     found = {}

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roving.rl._envs.batch import BatchEnv, Ending
-from roving.rl._envs.environment import Env, without_bookkeeping
+from roving.rl._envs.environment import Env, class_name, without_bookkeeping
 
 FEWEST_ENVS = 6
 """Fewer are stepped faster one by one."""
+_CLASS = "gymnasium.envs.classic_control.cartpole.CartPoleEnv"
 _CHECKED_STEPS = 60
 _FIRST_STATES = -0.05, 0.05
 
@@ -26,8 +27,7 @@ def has_batched_form(env: Env) -> bool:
     It goes by the exact class, since a subclass or a wrapper may change anything.
     """
     single: Any = without_bookkeeping(env)
-    name = f"{type(single).__module__}.{type(single).__qualname__}"
-    if name != "gymnasium.envs.classic_control.cartpole.CartPoleEnv" or single.render_mode:
+    if class_name(single) != _CLASS or single.render_mode:
         return False
     try:
         batch = CartPoleBatchEnv(env, np.zeros((1, 4), np.float32))

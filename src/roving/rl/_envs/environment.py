@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from roving import RovingError, UsageError
@@ -58,6 +58,7 @@ from roving.rl._policy.spaces import (
     scaled_like,
     unmasked,
 )
+from roving.rl._settings import FALLBACK_EPISODE_STEPS, EnvSpec
 from roving.settings import SettingError, unknown
 
 Env = gymnasium.Env[Any, Any]
@@ -180,6 +181,17 @@ class Environment:
     def is_batched(self) -> bool:
         """Whether it is a simulator that steps many environments itself."""
         return isinstance(self.make, MakeOne)
+
+    def spec(self, episode_steps: int | None, **fields: Any) -> EnvSpec:
+        """How its episodes are played under this further limit. `fields` are those of `EnvSpec`."""
+        limit = min(filter(None, (episode_steps, self.time_limit)), default=FALLBACK_EPISODE_STEPS)
+        return EnvSpec(
+            environment=self.name,
+            from_function=self.from_function,
+            episode_steps=limit,
+            rebuild_env=False,
+            **fields,
+        )
 
     def seen_by(self, index: int) -> "Environment":
         """A copy with the spaces of one of its agents."""
@@ -380,6 +392,11 @@ def without_bookkeeping(env: Env) -> Env:
     return env
 
 
+def class_name(env: object) -> str:
+    """The full name of an object's exact class, by which a fast path knows its environment."""
+    return f"{type(env).__module__}.{type(env).__qualname__}"
+
+
 def summarise(error: BaseException) -> str:
     """An exception on one line, with the place that raised it."""
     place = traceback.extract_tb(error.__traceback__)[-1]
@@ -387,7 +404,7 @@ def summarise(error: BaseException) -> str:
     return f"{type(error).__name__}: {message} ({place.filename}, line {place.lineno})"
 
 
-def _find_spec(given: str) -> tuple[str, EnvSpec]:
+def _find_spec(given: str) -> tuple[str, Any]:
     module, _, env_id = given.rpartition(":")
     if not module and is_atari(env_id):
         require_extra("atari", module := "ale_py")
@@ -411,12 +428,12 @@ def _find_spec(given: str) -> tuple[str, EnvSpec]:
     return module, gymnasium.registry[env_id]
 
 
-def _newest_id(spec: EnvSpec) -> str:
+def _newest_id(spec: Any) -> str:
     """The id of the newest version. Older ones are often registered only to raise an error."""
     return get_env_id(spec.namespace, spec.name, find_highest_version(spec.namespace, spec.name))
 
 
-def _make_from_spec(module: str, spec: EnvSpec, args: Mapping[str, Any]) -> Env:
+def _make_from_spec(module: str, spec: Any, args: Mapping[str, Any]) -> Env:
     if module:
         importlib.import_module(module)
     stock_model = str(spec.entry_point).startswith("gymnasium.envs.mujoco.")

@@ -9,6 +9,7 @@ import numpy as np
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batch import wrapped_by
 from roving.rl._envs.boards import boards_for
+from roving.rl._envs.environment import class_name
 from roving.rl._envs.games import IDLE, TRUNCATED, TURN, Games
 from roving.rl._envs.particles import particles_for
 from roving.rl._envs.pettingzoo import make_games
@@ -28,7 +29,7 @@ def fast_form(env: Any, make: Callable[[], Any], agents: Agents) -> Callable[[in
 
     It goes by the exact classes, since a subclass or another wrapper may change anything.
     """
-    while (kind := f"{type(env).__module__}.{type(env).__qualname__}") in _USUAL_WRAPPERS:
+    while (kind := class_name(env)) in _USUAL_WRAPPERS:
         env = wrapped_by(env)
     try:
         fast = boards_for(kind, agents) or particles_for(kind, env, agents)

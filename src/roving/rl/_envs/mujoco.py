@@ -12,6 +12,7 @@ are logged, and rewards are computed afterwards for hundreds of steps at once.
 import importlib
 import math
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roving.rl._envs.batch import BatchEnv, Ending, reset_each
-from roving.rl._envs.environment import Env, without_bookkeeping
+from roving.rl._envs.environment import Env, class_name, without_bookkeeping
 from roving.rl._math.arrays import Vector
 
 Array = NDArray[Any]
@@ -59,20 +60,9 @@ class Task(NamedTuple):
     needs_contact_forces: bool = False
 
 
-def task_of(env: Any) -> Callable[[Any], Task] | None:
-    """The function that restates this environment's task, if there is one.
-
-    It goes by the exact class, since a subclass or a wrapper may change anything.
-    """
-    return _TASKS.get(f"{type(env).__module__}.{type(env).__qualname__}")
-
-
-def _half_cheetah(env: Any) -> Task:
-    return _never_falling(env, coordinates=1)
-
-
-def _swimmer(env: Any) -> Task:
-    return _never_falling(env, coordinates=2)
+def has_fast_path(env: Any) -> bool:
+    """Whether its task is restated here. A subclass or a wrapper may change anything."""
+    return class_name(env) in _TASKS and not env.render_mode
 
 
 def _never_falling(env: Any, coordinates: int) -> Task:
@@ -176,12 +166,12 @@ def _squares(rows: Array) -> Any:
     return np.square(rows).sum(axis=1)
 
 
-_TASKS = {
+_TASKS: dict[str, Callable[[Any], Task]] = {
     "gymnasium.envs.mujoco.ant_v5.AntEnv": _ant,
-    "gymnasium.envs.mujoco.half_cheetah_v5.HalfCheetahEnv": _half_cheetah,
+    "gymnasium.envs.mujoco.half_cheetah_v5.HalfCheetahEnv": partial(_never_falling, coordinates=1),
     "gymnasium.envs.mujoco.hopper_v5.HopperEnv": _hopper,
     "gymnasium.envs.mujoco.humanoid_v5.HumanoidEnv": _humanoid,
-    "gymnasium.envs.mujoco.swimmer_v5.SwimmerEnv": _swimmer,
+    "gymnasium.envs.mujoco.swimmer_v5.SwimmerEnv": partial(_never_falling, coordinates=2),
     "gymnasium.envs.mujoco.walker2d_v5.Walker2dEnv": _walker,
 }
 
@@ -203,10 +193,10 @@ class Simulations:
     `reset` some of them. Then, after each `rewind`, set `actions` and `step` up to `block` times.
     """
 
-    def __init__(self, env: Any, task: Task, count: int, block: int) -> None:
+    def __init__(self, env: Any, count: int, block: int) -> None:
         self._mujoco = importlib.import_module("mujoco")
         self.FatalError: type[Exception] = self._mujoco.FatalError
-        self._env, self._task = env, task
+        self._env, self._task = env, (task := _TASKS[class_name(env)](env))
         self.may_fall = task.is_healthy is not None and env._terminate_when_unhealthy
 
         # A row is the observation, what rewards need, the action, and whether it is healthy.
@@ -312,10 +302,10 @@ class Simulations:
 class MujocoBatchEnv(BatchEnv):
     """Simulations of one task. Rewards are computed only when they are taken."""
 
-    def __init__(self, env: Env, task: Task, observations: Array) -> None:
+    def __init__(self, env: Env, observations: Array) -> None:
         self.observations, count = observations, len(observations)
         self._env = env
-        self._simulations = Simulations(without_bookkeeping(env), task, count, _LOGGED_STEPS)
+        self._simulations = Simulations(without_bookkeeping(env), count, _LOGGED_STEPS)
         self._all = list(range(count))
         self._logged_rewards = np.zeros((_LOGGED_STEPS, count))
         self._rewards: list[Array] = []

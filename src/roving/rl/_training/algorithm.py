@@ -31,7 +31,6 @@ from roving.rl._policy.spaces import scaled
 from roving.rl._policy_files import latest_in, load_start, policy_for, with_network
 from roving.rl._settings import (
     DEFAULT_PRESET,
-    FALLBACK_EPISODE_STEPS,
     AlgorithmSettings,
     Budget,
     Count,
@@ -267,7 +266,7 @@ class Algorithm(ABC, Generic[S, State]):
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
         """Use `workers` for as long as the returned context lasts."""
         tuned = self.config.options.tuned
-        self._workers, self._check_stop = workers, check_stop
+        self._workers = workers
         self._evaluators = EvaluatorPool(workers, self.env_spec, None, tuned=tuned)
         try:
             yield
@@ -293,19 +292,10 @@ class Algorithm(ABC, Generic[S, State]):
             self._own_collector.update(policy)
             return self._own_collector
         self._collector_shape = shape
-        self._own_collector = Collector._on(
-            self._workers,
-            self.environment,
-            self.env_spec,
-            policy,
-            seed=self.config.seed,
-            envs=envs,
-            steps=steps,
-            asynchronous=asynchronous,
-            check_stop=self._check_stop,
-            tuned=self.config.options.tuned,
-            version=self._steps or 0,  # So that a run that resumes plays new episodes.
-        )
+        options = {**shape, "seed": self.config.seed, "tuned": self.config.options.tuned}
+        made = Collector._on(self._workers, self.environment, self.env_spec, **options)
+        made._publish(policy, self._steps or 0)  # So that a run that resumes plays new episodes.
+        self._own_collector = made
         for call in self._calls:
             self._own_collector._source.call(call)
         return self._own_collector
@@ -332,11 +322,8 @@ class Algorithm(ABC, Generic[S, State]):
     @property
     def env_spec(self) -> EnvSpec:
         """How episodes are played. Checkpoints keep this, so that `roving eval` does the same."""
-        return EnvSpec(
-            environment=self.environment.name,
-            from_function=self.environment.from_function,
-            episode_steps=self.config.episode_limit or FALLBACK_EPISODE_STEPS,
-            rebuild_env=False,
+        return self.environment.spec(
+            self.settings.episode_steps,
             env_args=self.settings.env_args,
             wrappers=self.settings.wrappers,
             info_keys=self.config.options.info_keys,

@@ -32,12 +32,11 @@ def test_docker(reader):
 
 def test_kubernetes(reader):
     reader.save("roving.toml")
-    assert reader.follow("metadata:").count(SQUARES) == 2
+    assert reader.follow("metadata:").count(SQUARES) == 3
     reader.save("pod.yaml")
     manifest = reader.shell("roving run --dry-run --on aks --option pod_template=pod.yaml true")
     for part in ("agentpool: spot", "priorityClassName: batch", "ephemeral-storage: 20Gi"):
         assert part in manifest
-    reader.follow()
 
 
 def test_slurm(reader):

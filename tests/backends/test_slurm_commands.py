@@ -61,9 +61,9 @@ def test_a_row_of_the_queue(state, reason, exit_code, expected):
 
 
 def test_accounts_are_used_where_there_are_any(program, slurm):
-    assert slurm.drivers.status_from_accounts("7") is None
+    assert slurm.status_from_accounts("7") is None
     program("sacct", "echo '7|CANCELLED by 0|0:15'")
-    assert slurm.drivers.status_from_accounts("7").reason == "was cancelled by root (CANCELLED)"
+    assert slurm.status_from_accounts("7").reason == "was cancelled by root (CANCELLED)"
 
 
 def test_an_id_is_found_among_a_sites_own_words(program, slurm):

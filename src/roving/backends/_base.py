@@ -11,6 +11,7 @@ bundle, which also lets an evicted driver start again.
 from __future__ import annotations
 
 import abc
+import contextlib
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Final, Literal, NamedTuple
@@ -43,6 +44,16 @@ class EngineError(RovingError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
+
+    @staticmethod
+    @contextlib.contextmanager
+    def ignoring(*statuses: int) -> Iterator[None]:
+        """Leave this block quietly if the engine answers with one of these HTTP statuses."""
+        try:
+            yield
+        except EngineError as refusal:
+            if refusal.status not in statuses:
+                raise
 
 
 class JobStatus(NamedTuple):

@@ -12,6 +12,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 from roving._config.fields import Flag, PerRole, Rule
 from roving._config.schema import FilePath, Seconds, Size, Switch, Text
 
+OBJECT_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
+"""The names that Kubernetes allows for most of its objects."""
+
 
 def _user(given: object) -> str:
     if not all(part.isdecimal() and int(part) < 2**31 for part in str(given).split(":", 1)):
@@ -20,7 +23,7 @@ def _user(given: object) -> str:
 
 
 def _name(given: str) -> str:
-    if given and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", given):
+    if given and not re.fullmatch(OBJECT_NAME, given):
         raise ValueError(given)
     return given
 
@@ -56,7 +59,7 @@ def _word(given: object) -> str:
 
 def _secret_names(given: Any) -> list[str]:
     names = _list(given)
-    if not all(re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?(:[\w.-]+)?", name) for name in names):
+    if not all(re.fullmatch(rf"{OBJECT_NAME}(:[\w.-]+)?", name) for name in names):
         raise ValueError(given)
     return names
 

@@ -18,6 +18,7 @@ from roving._errors import RovingError
 from roving._runner import exec_helper
 from roving._runner.common import RUNNER_FILE, SPEC_FILE
 from roving.backends._base import DriverJobs, Streams
+from roving.backends._processes import text_in
 
 
 class NotThere(FileNotFoundError):
@@ -55,11 +56,10 @@ def run(
     with tempfile.TemporaryFile() as said:
         streams = Streams(stdin, stdout, said.fileno())
         status = drivers.execute(job, command(drivers.python, *request), streams)
-        said.seek(0)
         if status == exec_helper.NOT_THERE:
             raise NotThere(request[1])
         if status:
-            evidence = said.read().decode(errors="replace").strip() or f"status {status}"
+            evidence = text_in(said).strip() or f"status {status}"
             place = f"On {job[1:]}" if job.startswith("@") else f"In the job {job}"
             raise RovingError(f"{place}, `{request[0]}` failed: {evidence}")
 

@@ -16,7 +16,6 @@ import math
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -41,6 +40,7 @@ from roving.backends._batch.scheduler import (
     folders_around,
     with_options,
 )
+from roving.backends._processes import call
 
 _LOG_LINES = 10
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
@@ -130,10 +130,6 @@ class BatchDriverJobs(DriverJobs):
         if status.never_ran:
             raise RovingError(f"Its job {status.reason}.")
 
-    def status_from_accounts(self, job_id: str) -> JobStatus | None:
-        """Look up how a job ended that has left the queue and has recorded no exit status."""
-        return None
-
     def exec_command(self, job_id: str, host: str, command: list[str], terminal: bool) -> list[str]:
         """Return the command that runs `command` on a running job's host. By default it is SSH."""
         options = "-tt" if terminal else "-T", "-oLogLevel=ERROR"
@@ -207,7 +203,7 @@ class BatchDriverJobs(DriverJobs):
         if not status:
             status = self.scheduler.status_of_unlisted(f"{folder}/status")
             if status.exit_status is None:
-                status = self.status_from_accounts(job_id) or status
+                status = self.scheduler.status_from_accounts(job_id) or status
         if status.exit_status and (lines := _read(f"{folder}/log").splitlines()[-_LOG_LINES:]):
             status = status._replace(reason="\n".join([f"{status.reason} after this:", "", *lines]))
         return self.scheduler.explain(status)
@@ -228,13 +224,7 @@ class BatchDriverJobs(DriverJobs):
         words = ["bash", f"{folder}/enter", *command]
         words = self.exec_command(job_id, host, words, streams.terminal)
         try:
-            return subprocess.call(
-                words,
-                stdin=subprocess.DEVNULL if streams.stdin is None else streams.stdin,
-                stdout=streams.stdout,
-                stderr=streams.stderr,
-                env=self.scheduler.environment(),
-            )
+            return call(words, streams, env=self.scheduler.environment())
         except FileNotFoundError:
             raise self.scheduler.missing_program(words[0]) from None
 
@@ -317,9 +307,8 @@ class _Submission:
             self._name = self._name.rpartition("-")[0]
             self._outputs = os.path.dirname(self._outputs)
             # A sweep that is submitted in many parts has one snapshot for all of them.
-            code = hashlib.sha256(self._bundle + json.dumps(self._manifest).encode()).hexdigest()[
-                :8
-            ]
+            digest = hashlib.sha256(self._bundle + json.dumps(self._manifest).encode())
+            code = digest.hexdigest()[:8]
         self._snapshot = os.path.join(self._outputs, f"code-{code}")
         self._is_snapshot_new = not os.path.exists(self._snapshot)
         self._written: set[str] = set()

@@ -143,6 +143,10 @@ class BatchScheduler(Backend):
         """
         return {key: value for key, value in os.environ.items() if key != self.index_variable}
 
+    def status_from_accounts(self, job: str) -> JobStatus | None:
+        """Look up how a job ended that has left the queue and has recorded no exit status."""
+        return None
+
     def submit(self, command: list[str], script: str, secrets: Mapping[str, str]) -> str:
         """Run a `submit_command`, and return the new job's or array's id."""
         output = self.run(command, script, secrets if self.passes_environment else {})

@@ -87,12 +87,16 @@ class Client:
                 f"Docker does not answer at {where}: {error}. Start it, or set DOCKER_HOST."
             ) from None
 
+    def has_image(self, image: str) -> bool:
+        with contextlib.suppress(EngineError), self.asking("find the image"):
+            return bool(image and self.api.inspect_image(image))
+        return False
+
     def ensure_image(self, image: str, afresh: bool = False) -> None:
         """Pull an image if the engine lacks it, or in any case if `afresh`."""
         self.connect()
-        with contextlib.suppress(EngineError), self.asking("find the image"):
-            if not afresh and self.api.inspect_image(image):
-                return
+        if not afresh and self.has_image(image):
+            return
         inform(f"Pulling {image}.")
         with self.asking(f"pull the image {image}"):
             for step in self.api.pull(image, stream=True, decode=True):
@@ -108,22 +112,20 @@ class Client:
             self.api.start(name)
 
     def remove(self, name: str) -> None:
-        try:
-            with self.asking(f"remove the container {name}"):
-                self.api.remove_container(name, v=True, force=True)
-        except EngineError as refusal:
-            if refusal.status not in (404, 409):  # It is gone, or going.
-                raise
+        """Remove a container, unless it is gone or going."""
+        with EngineError.ignoring(404, 409), self.asking(f"remove the container {name}"):
+            self.api.remove_container(name, v=True, force=True)
 
     def inspect(self, name: str) -> Any:
         """Describe a container, or return None if there is none of that name."""
-        try:
-            with self.asking(f"inspect {name}"):
-                return self.api.inspect_container(name)
-        except EngineError as refusal:
-            if refusal.status == 404:
-                return None
-            raise
+        with EngineError.ignoring(404), self.asking(f"inspect {name}"):
+            return self.api.inspect_container(name)
+        return None
+
+    def info(self) -> Any:
+        """Describe the engine and its machine."""
+        with self.asking("describe itself"):
+            return self.api.info()
 
     def labelled(self, label: str) -> Any:
         """List the containers, in any state, that have a label: KEY, or KEY=VALUE."""
@@ -211,6 +213,11 @@ def frames(stream: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     while len(header := stream.read(_FRAME.size)) == _FRAME.size:
         fd, size = _FRAME.unpack(header)
         yield fd, stream.read(size)
+
+
+def name_of(listed: Any) -> str:
+    """Return the name of a container that `Client.labelled` has listed."""
+    return str(listed["Names"][0].removeprefix("/"))
 
 
 def container_of(job: str) -> str:

@@ -42,11 +42,11 @@ from roving.backends._docker.client import (
     Client,
     container_config,
     container_of,
+    name_of,
 )
-from roving.backends._docker.gpus import Gpus, none_free
+from roving.backends._docker.gpus import SECONDS_TO_START, Gpus, none_free
 from roving.backends._docker.workers import PROXY_VARIABLE, for_proxy, proxy_socket
 
-_SECONDS_TO_START = 60
 # In place of the engine's defaults, which may rotate the log or keep none.
 _WHOLE_LOG = {
     "Type": "json-file",
@@ -68,16 +68,11 @@ class DockerDrivers(DriverJobs):
         return name.encode("ascii", "ignore").decode().lstrip("-.") or "run"
 
     def capacity(self, needs: Resources) -> int:
-        with self._client.asking("describe itself"):
-            facts = self._client.api.info()
+        facts, gpus = self._client.info(), None
         # Counting GPUs may take a container, and so an image.
-        gpus = len(self._gpus.all) if needs.gpu and self._has_image() else None
+        if needs.gpu and self._client.has_image(self.settings.image):
+            gpus = len(self._gpus.all)
         return max(1, needs.fits_in(Resources(facts["NCPU"], gpus, facts["MemTotal"] >> 20)))
-
-    def _has_image(self) -> bool:
-        with contextlib.suppress(EngineError), self._client.asking("find the image"):
-            return bool(self.settings.image and self._client.api.inspect_image(self.settings.image))
-        return False
 
     def check_controller(self) -> None:
         raise RovingError(
@@ -101,7 +96,12 @@ class DockerDrivers(DriverJobs):
                 "--secret needs a command on Docker, which would otherwise store the value."
             )
         variables = {PROXY_VARIABLE: proxy_socket(_name(spec))} if spec.workers else {}
-        return _driver_config(self.settings, spec, variables)
+        config = container_config(self.settings, spec.resources, spec.variables | variables)
+        config["HostConfig"]["AutoRemove"] = containers.may_vanish(self.settings, spec)
+        config["HostConfig"]["LogConfig"] = _WHOLE_LOG
+        if spec.command:
+            config |= {"Entrypoint": containers.entry(spec), "StopSignal": "SIGTERM"}
+        return config | {"Labels": {ROLE: "driver", RUN: spec.name, ANNOTATION: spec.annotation}}
 
     def submit(self, spec: DriverSpec) -> str:
         if gpus := int(spec.resources.gpu or 0):
@@ -115,18 +115,18 @@ class DockerDrivers(DriverJobs):
         return driver.name
 
     def _archive(self, spec: DriverSpec) -> bytes:
-        files: dict[str, bytes | None] = {"": None, **containers.inbox(spec)}
+        files = containers.inbox(spec)
         if spec.secrets:
             files["secrets"] = containers.as_exports(spec.secrets)
         owner = containers.user_and_group(self.settings.options.user)
         data = io.BytesIO()
         with tarfile.open(fileobj=data, mode="w") as archive:
-            for name, content in files.items():
+            for name, content in {"": b"", **files}.items():
                 member = tarfile.TarInfo(f"{containers.INBOX}/{name}".strip("/"))
                 member.uid, member.gid = owner
-                member.mode, member.size = 0o700, len(content or b"")
-                member.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
-                archive.addfile(member, io.BytesIO(content or b""))
+                member.mode, member.size = 0o700, len(content)
+                member.type = tarfile.REGTYPE if name else tarfile.DIRTYPE
+                archive.addfile(member, io.BytesIO(content))
         return data.getvalue()
 
     def status(self, job: str) -> JobStatus | None:
@@ -146,12 +146,9 @@ class DockerDrivers(DriverJobs):
 
     def stop(self, job: str) -> None:
         self._client.remove(job + starting.QUEUED)
-        try:
-            with self._client.asking(f"stop {job}"):
-                self._client.api.stop(job, timeout=SECONDS_TO_STOP)
-        except EngineError as refusal:
-            if refusal.status != 404:  # It was still waiting for GPUs.
-                raise
+        # One that was still waiting for GPUs has no container.
+        with EngineError.ignoring(404), self._client.asking(f"stop {job}"):
+            self._client.api.stop(job, timeout=SECONDS_TO_STOP)
 
     def remove(self, job: str) -> None:
         self._client.remove(job + starting.QUEUED)
@@ -159,15 +156,15 @@ class DockerDrivers(DriverJobs):
 
     def annotations(self) -> dict[str, str]:
         return {
-            each["Names"][0][1:].removesuffix(starting.QUEUED): each["Labels"][ANNOTATION]
+            name_of(each).removesuffix(starting.QUEUED): each["Labels"][ANNOTATION]
             for each in self._client.labelled(f"{ROLE}=driver")
         }
 
     def remove_leftovers(self) -> list[str]:
         """Remove workers' containers that never started. The rest have AutoRemove."""
-        before = time.time() - _SECONDS_TO_START
+        before = time.time() - SECONDS_TO_START
         never_ran = [c for c in self._client.labelled(f"{ROLE}=workers") if c["State"] == "created"]
-        names = [c["Names"][0][1:] for c in never_ran if c["Created"] < before]
+        names = [name_of(c) for c in never_ran if c["Created"] < before]
         for name in names:
             self.remove(name)
         return names
@@ -214,13 +211,11 @@ class _OfContainer(Files):
         self._client = client
 
     def _send(self, path: str, stream: int) -> None:
-        try:
-            with self._client.asking(f"give {path}"):
-                chunks = self._client.api.get_archive(self.job, path)[0]
-        except EngineError as refusal:
-            if refusal.status == 404:
-                raise NotThere(path) from None
-            raise
+        chunks = None
+        with EngineError.ignoring(404), self._client.asking(f"give {path}"):
+            chunks = self._client.api.get_archive(self.job, path)[0]
+        if chunks is None:
+            raise NotThere(path)
         with contextlib.closing(chunks):
             for chunk in chunks:
                 write_all(stream, chunk)
@@ -244,15 +239,3 @@ class _OnVolume(Files):
 
     def delete(self, path: str) -> None:
         shutil.rmtree(self._here(path), ignore_errors=True)  # The job's user may own it.
-
-
-def _driver_config(
-    settings: Settings, spec: DriverSpec, variables: dict[str, str]
-) -> dict[str, Any]:
-    """Describe a driver's container."""
-    config = container_config(settings, spec.resources, spec.variables | variables)
-    config["HostConfig"]["AutoRemove"] = containers.may_vanish(settings, spec)
-    config["HostConfig"]["LogConfig"] = _WHOLE_LOG
-    if spec.command:
-        config |= {"Entrypoint": containers.entry(spec), "StopSignal": "SIGTERM"}
-    return config | {"Labels": {ROLE: "driver", RUN: spec.name, ANNOTATION: spec.annotation}}

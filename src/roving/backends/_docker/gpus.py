@@ -20,11 +20,11 @@ from roving._errors import UsageError
 from roving._messages import counted
 from roving._runner.sysinfo import visible_gpus
 from roving.backends import EngineError
-from roving.backends._docker.client import OWNER, ROLE, Client
+from roving.backends._docker.client import OWNER, ROLE, Client, name_of
 
 GPUS = "roving.gpus"
-# A container that has not started after so long was left by a program that was killed.
-_SECONDS_TO_START = 60
+SECONDS_TO_START = 60
+"""A container that has not started after so long was left by a program that was killed."""
 _SECONDS_TO_GIVE_WAY = 0.5
 
 
@@ -98,11 +98,11 @@ class Gpus:
         found = self._client.labelled(GPUS)
         live = [each for each in found if each["State"] in ("running", "paused", "restarting")]
         if new := [each for each in found if each["State"] == "created"]:
-            with self._client.asking("describe itself"):  # Its clock may not be this machine's.
-                now = datetime.datetime.fromisoformat(self._client.api.info()["SystemTime"])
-            live += (each for each in new if now.timestamp() - each["Created"] < _SECONDS_TO_START)
+            # Its clock may not be this machine's.
+            now = datetime.datetime.fromisoformat(self._client.info()["SystemTime"])
+            live += (each for each in new if now.timestamp() - each["Created"] < SECONDS_TO_START)
         return [
-            Claim(c["Names"][0][1:], c["Labels"].get(OWNER, ""), c["Labels"][GPUS].split(","))
+            Claim(name_of(c), c["Labels"].get(OWNER, ""), c["Labels"][GPUS].split(","))
             for c in live
         ]
 

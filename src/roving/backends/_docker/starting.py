@@ -19,6 +19,7 @@ from roving.backends import EngineError, JobStatus
 from roving.backends._docker import workers
 from roving.backends._docker.client import Client
 from roving.backends._docker.gpus import Gpus, count_in, none_free
+from roving.backends._processes import start_apart
 
 QUEUED = ".queued"
 """Ends the name of a placeholder."""
@@ -52,14 +53,14 @@ def start(client: Client, gpus: Gpus, driver: Driver) -> bool:
         client.remove(driver.name)
         raise
     if driver.proxy:
-        workers.start_apart(workers.__name__, driver.name, driver.proxy)
+        start_apart(workers.__name__, driver.name, driver.proxy, cwd="/")
     return True
 
 
 def enqueue(client: Client, gpus: Gpus, driver: Driver) -> None:
     """Leave a driver with a process that will start it when it can."""
     heading = json.dumps([client.host, gpus.all, driver.name, driver.config, driver.proxy])
-    process = workers.start_apart(__name__, stdin=subprocess.PIPE)
+    process = start_apart(__name__, stdin=subprocess.PIPE, cwd="/")
     assert process.stdin
     with contextlib.suppress(BrokenPipeError), process.stdin:
         labels = {_WAITER: _name_of(process.pid), _REASON: none_free(count_in(driver.config))}

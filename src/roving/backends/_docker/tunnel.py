@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 from roving import _stdlib
 from roving._errors import UsageError
+from roving.backends._processes import text_in
 
 _AFTER_JOBS_ARE_CANCELLED = -100
 
@@ -46,8 +47,7 @@ class Tunnel:
                 if subprocess.call(
                     self._command, stdin=fd, stdout=fd, stderr=said, start_new_session=True
                 ):
-                    said.seek(0)
-                    self.last_failure = said.read().decode(errors="replace").strip().rstrip(".")
+                    self.last_failure = text_in(said).strip().rstrip(".")
             except OSError as error:
                 self.last_failure = str(error)
 

@@ -13,7 +13,6 @@ import json
 import math
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -23,7 +22,6 @@ from typing import Any
 
 from roving._config.sources import restore
 from roving._errors import RovingError, UsageError
-from roving._interpreter import python_command
 from roving._runner import exec_helper
 from roving._runner.bootstrap import INDEX_VARIABLE
 from roving._runner.disk import write_all
@@ -52,7 +50,7 @@ from roving.backends._docker.gpus import Gpus, none_free
 _AT_ONCE = 4
 _SECONDS_BETWEEN_LOOKS = 1.0
 _PROCESS = os.urandom(6).hex()
-PROXY_VARIABLE = "ROVING_STEWARD"
+PROXY_VARIABLE = "ROVING_PROXY_SOCKET"
 _SECONDS_TO_APPEAR = 60
 
 
@@ -259,7 +257,7 @@ def _ask(*request: object) -> Any:
 
 
 def proxy_socket(container: str) -> str:
-    return f"roving-steward-{container[-8:]}"
+    return f"roving-proxy-{container[-8:]}"
 
 
 def for_proxy(by_role: Mapping[str, Settings]) -> str:
@@ -267,22 +265,6 @@ def for_proxy(by_role: Mapping[str, Settings]) -> str:
     return json.dumps(
         {r: each._replace(env=(), secret=()).changed() for r, each in by_role.items()}
     )
-
-
-def start_apart(
-    module: str, *arguments: str, stdin: int = subprocess.DEVNULL
-) -> subprocess.Popen[bytes]:
-    """Run a module's `main` in a process that outlives this one and its terminal."""
-    process = subprocess.Popen(
-        [*python_command(sys.executable, [], module), *arguments],
-        stdin=stdin,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        start_new_session=True,
-    )
-    threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
-    return process
 
 
 def main(container: str, by_role: str) -> None:

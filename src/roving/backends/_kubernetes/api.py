@@ -3,7 +3,7 @@
 The official client brings the kubeconfig, the logins and the connections. Objects stay plain
 dictionaries: its generated classes take seconds to import, and change with each release.
 
-Commands in pods, and forwarded ports. Both are WebSockets whose first byte names a channel.
+Commands in pods and forwarded ports are WebSockets, in whose messages the first byte is a channel.
 """
 
 import atexit
@@ -55,8 +55,10 @@ class Api:
             from kubernetes import config
         except ModuleNotFoundError:
             raise MissingExtra("kubernetes", "kubernetes") from None
-        self.in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not _has_kubeconfig()
-        self._kubeconfig = os.environ.get("KUBECONFIG") or "~/.kube/config"
+        named, usual = os.environ.get("KUBECONFIG"), os.path.expanduser("~/.kube/config")
+        self._kubeconfig = named or usual
+        has_kubeconfig = named or os.path.exists(usual)
+        self.in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not has_kubeconfig
         self.context = "" if self.in_cluster else options.context
         if self.in_cluster and not os.path.exists(f"{_ACCOUNT}/token"):
             raise UsageError(
@@ -114,12 +116,9 @@ class Api:
 
     def visible(self, kind: str, **query: Any) -> list[Object] | None:
         """List objects, or return None if this user may not."""
-        try:
+        with EngineError.ignoring(403):
             return self.items(kind, **query)
-        except EngineError as refusal:
-            if refusal.status != 403:
-                raise
-            return None
+        return None
 
     def create(self, manifest: Object) -> Object:
         return self.call("POST", f"{manifest['kind'].lower()}s", manifest, fieldValidation="Strict")
@@ -130,7 +129,7 @@ class Api:
     def add_owner(self, path: str, owner: Object) -> bool:
         """Give an object one more owner. Returns False if it has gone, or is going."""
         owned = self._unless_missing("PATCH", path, {"metadata": {"ownerReferences": [owner]}})
-        return bool(owned and "deletionTimestamp" not in owned["metadata"])
+        return bool(owned and not is_deleted(owned))
 
     def delete(self, path: str, **options: object) -> None:
         # By default a Job's pods would be left behind.
@@ -139,12 +138,9 @@ class Api:
     def _unless_missing(
         self, method: str, path: str, body: Object | None = None, **query: Any
     ) -> Object | None:
-        try:
+        with EngineError.ignoring(404):
             return self.call(method, path, body, **query)
-        except EngineError as refusal:
-            if refusal.status == 404:
-                return None
-            raise
+        return None
 
     def call(self, method: str, path: str, body: Object | None = None, **query: Any) -> Object:
         began, pause, is_repeat = time.monotonic(), 0.2, False
@@ -184,18 +180,13 @@ class Api:
 
     def _logged_in(self, connect: Callable[[], _T]) -> _T:
         """Open a stream. If its login is refused, renew that by a request, and try again."""
-        try:
+        with EngineError.ignoring(401):
             return connect()
-        except EngineError as refusal:
-            if refusal.status != 401:
-                raise
         self.call("GET", "/api")
         return connect()
 
     def lines(self, path: str, seconds: float, **query: Any) -> Iterator[bytes]:
-        """Yield a stream's lines, with no retry. Raises `ConnectionError` after `seconds` of
-        silence.
-        """
+        """Yield a stream's lines. After `seconds` of silence, raise `ConnectionError`."""
 
         def connect() -> Any:
             url = self._url(path, query)
@@ -290,14 +281,13 @@ def quota_as_full_queue() -> Iterator[None]:
         raise
 
 
+def is_deleted(found: Object) -> bool:
+    """Whether an object has been deleted. It can still be read until it has finished going."""
+    return "deletionTimestamp" in found["metadata"]
+
+
 def is_over_quota(refusal: EngineError) -> bool:
     return refusal.status == 403 and "exceeded quota" in str(refusal)
-
-
-def _has_kubeconfig() -> bool:
-    return bool(os.environ.get("KUBECONFIG")) or os.path.exists(
-        os.path.expanduser("~/.kube/config")
-    )
 
 
 _INPUT, _OUTPUT, _ERRORS, _STATUS, _RESIZE, _CLOSE = 0, 1, 2, 3, 4, 255

@@ -16,6 +16,7 @@ from roving._messages import notice
 from roving.backends import EngineError, JobStatus, Settings, Volume
 from roving.backends._kubernetes import kueue, limits, manifests, states
 from roving.backends._kubernetes.api import Api, Object
+from roving.backends._options import OBJECT_NAME
 
 _WATCH_SECONDS = 300
 _SECONDS_OF_SAME_WARNINGS = 2.0
@@ -84,7 +85,7 @@ class Cluster:
 
     def check_claim(self, volume: Volume) -> None:
         """Refuse a volume that is not an existing claim."""
-        if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", volume.source):
+        if not re.fullmatch(OBJECT_NAME, volume.source):
             raise UsageError(
                 f"{volume.source!r} cannot name a claim, and pods cannot mount a folder of this "
                 "machine. Copy it to a claim with `roving cp`, or ship it with --include."
@@ -115,6 +116,11 @@ class Cluster:
             raise UsageError(f"The Secret {name} is empty, so it would give no variable.")
         if key and key not in keys:
             raise UsageError(f"The Secret {name} has no such key. {unknown('key', key, keys)}")
+
+    def pods_of(self, *jobs: str) -> list[Object]:
+        """List the pods of these Jobs, oldest first."""
+        pods = self.api.items("pods", labelSelector=manifests.selector(*jobs))
+        return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
     def warnings(self) -> dict[str, JobStatus]:
         """Return the latest warning about each pod or Job, by its name. A sweep's runs share it."""

@@ -29,7 +29,7 @@ from roving.backends import (
 from roving.backends import _containers as containers
 from roving.backends._kubernetes import kueue, limits, manifests, no_restarts, states
 from roving.backends._kubernetes.access import Access
-from roving.backends._kubernetes.api import Object, execute, quota_as_full_queue
+from roving.backends._kubernetes.api import Object, execute, is_deleted, quota_as_full_queue
 from roving.backends._kubernetes.cluster import Cluster
 from roving.backends._kubernetes.manifests import job_name
 from roving.backends._kubernetes.storage import CannotShare, OnClaim, code_claim, own_claim
@@ -83,13 +83,9 @@ class KubernetesDrivers(DriverJobs):
 
     def up(self) -> None:
         api = self._cluster.api
-        try:
-            api.create(
-                {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": api.namespace}}
-            )
-        except EngineError as refusal:
-            if refusal.status not in (403, 409):  # If we may not make one, it may still be there.
-                raise
+        namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": api.namespace}}
+        with EngineError.ignoring(403, 409):  # If we may not make one, it may still be there.
+            api.create(namespace)
 
     def render(self, spec: DriverSpec) -> str:
         import yaml
@@ -238,14 +234,13 @@ class KubernetesDrivers(DriverJobs):
         """Create what a Job owns, or give it a share in a Secret that another run has made."""
         api, name = self._cluster.api, manifest["metadata"]["name"]
         (owner,) = manifest["metadata"]["ownerReferences"]
-        is_shared = name.startswith(manifests.SHARED_PREFIX)
-        while not (is_shared and api.add_owner(f"secrets/{name}", owner)):
-            try:
+        if not name.startswith(manifests.SHARED_PREFIX):
+            api.create(manifest)
+            return
+        while not api.add_owner(f"secrets/{name}", owner):
+            with EngineError.ignoring(409):
                 api.create(manifest)
                 return
-            except EngineError as refusal:
-                if not (is_shared and refusal.status == 409):
-                    raise
 
     def _try_image(self, spec: DriverSpec, job: Object) -> None:
         """Refuse a detached run whose image cannot be pulled.
@@ -297,7 +292,7 @@ class KubernetesDrivers(DriverJobs):
         return status
 
     def _pods(self, job: str, number: str = "") -> list[Object]:
-        pods = _pods_of(self._cluster, [job])
+        pods = self._cluster.pods_of(job)
         return [pod for pod in pods if not number or manifests.number_of(pod) == number]
 
     def output(self, job: str, follow: bool, cursor: dict[str, Any]) -> Iterator[tuple[int, bytes]]:
@@ -373,7 +368,7 @@ class KubernetesDrivers(DriverJobs):
         found = api.items("jobs", labelSelector=drivers)
         with contextlib.suppress(EngineError):  # A run's claim may have outlasted its Job.
             found += api.items("persistentvolumeclaims", labelSelector=drivers)
-        live = (each["metadata"] for each in found if "deletionTimestamp" not in each["metadata"])
+        live = (each["metadata"] for each in found if not is_deleted(each))
         return {each["name"]: each["annotations"][manifests.ANNOTATION] for each in live}
 
     def remove_leftovers(self) -> list[str]:
@@ -384,7 +379,7 @@ class KubernetesDrivers(DriverJobs):
         names = [
             job["metadata"]["name"]
             for job in jobs
-            if {"Complete", "Failed"} & {c["type"] for c in job["status"].get("conditions", ())}
+            if {"Complete", "Failed"} & states.conditions_of(job).keys()
         ]
         for name in names:
             self.remove(name)
@@ -422,19 +417,9 @@ class _Listing:
 
     def _list(self, job: str) -> dict[str, tuple[Object, list[Object]]]:
         names = [job, *self._followed][:_MOST_JOBS_IN_LISTING]
-        jobs = self._cluster.api.visible("jobs", labelSelector=_selector(names)) or ()
+        jobs = self._cluster.api.visible("jobs", labelSelector=manifests.selector(*names)) or ()
         found = {each["metadata"]["name"]: (each, list[Object]()) for each in jobs}
-        for pod in _pods_of(self._cluster, names):
+        for pod in self._cluster.pods_of(*names):
             if (name := pod["metadata"]["labels"][manifests.JOB]) in found:
                 found[name][1].append(pod)
         return found
-
-
-def _selector(jobs: list[str]) -> str:
-    return f"{manifests.JOB} in ({','.join(jobs)})"
-
-
-def _pods_of(cluster: Cluster, jobs: list[str]) -> list[Object]:
-    """List the pods of these Jobs, oldest first."""
-    pods = cluster.api.items("pods", labelSelector=_selector(jobs))
-    return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])

@@ -75,6 +75,11 @@ def job_name(name: str) -> str:
     return f"roving-{name}"
 
 
+def selector(*jobs: str) -> str:
+    """Return the label selector of these Jobs, and of their pods."""
+    return f"{JOB} in ({','.join(jobs)})"
+
+
 def number_of(pod: Object) -> str:
     """Return a workers' pod's number in its request."""
     notes = pod["metadata"]["annotations"]

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from roving.backends import JobStatus
 from roving.backends._kubernetes import kueue, limits
-from roving.backends._kubernetes.api import Object
+from roving.backends._kubernetes.api import Object, is_deleted
 from roving.backends._kubernetes.no_restarts import CONTAINER, JOB, ran_out_of_memory
 
 HOLDER = "roving-files"
@@ -73,20 +73,18 @@ def of_warning(event: Object) -> JobStatus:
 
 
 def container_state(pod: Object, name: str = CONTAINER) -> Object:
-    statuses = pod["status"].get("containerStatuses", ())
-    return next((each["state"] for each in statuses if each["name"] == name), {})
+    kind = "initContainerStatuses" if name == INSTALLER else "containerStatuses"
+    return next((each["state"] for each in pod["status"].get(kind, ()) if each["name"] == name), {})
 
 
-def _installer_state(pod: Object) -> Object:
-    statuses = pod["status"].get("initContainerStatuses", ())
-    return next((each["state"] for each in statuses if each["name"] == INSTALLER), {})
+def conditions_of(found: Object) -> dict[str, Object]:
+    """Map the types of a Job's or a pod's conditions to those conditions."""
+    return {each["type"]: each for each in found["status"].get("conditions", ())}
 
 
 def is_live(pod: Object) -> bool:
-    """Whether a pod's command runs. On a lost node, only the pod's readiness shows that it does
-    not.
-    """
-    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
+    """Whether a pod's command runs. On a lost node, only the pod's readiness shows otherwise."""
+    conditions = {kind: each["status"] for kind, each in conditions_of(pod).items()}
     is_lost = conditions.get("Ready") == "False" and conditions.get("ContainersReady") == "True"
     return "running" in container_state(pod) and not is_lost
 
@@ -102,7 +100,7 @@ def has_started_with_holder(pod: Object) -> bool:
 
 
 def _is_held(pod: Object) -> bool:
-    is_going = "deletionTimestamp" in pod["metadata"] or pod["status"].get("phase") == "Failed"
+    is_going = is_deleted(pod) or pod["status"].get("phase") == "Failed"
     return "running" in container_state(pod, HOLDER) and not is_going
 
 
@@ -114,14 +112,14 @@ def _awaits_holder(pod: Object) -> bool:
 def _judge(job: Object, pods: list[Object], warnings: _Warnings) -> JobStatus:
     """Judge a Job by its last pod. An ended pod often goes with its node, so the Job decides."""
     pod = pods[-1] if pods else None
-    conditions = {each["type"]: each for each in job["status"].get("conditions", ())}
+    conditions = conditions_of(job)
     failure = conditions.get("Failed") or conditions.get("FailureTarget")
     status = of_pod(pod) if pod else JobStatus("pending")
     if conditions.keys() & {"Complete", "SuccessCriteriaMet"}:
         return JobStatus.exited(0, status.host)
     if pod and is_live(pod):
         return JobStatus("running", host=status.host)  # It may be saving its work.
-    if pod and _awaits_holder(pod) and "deletionTimestamp" not in pod["metadata"]:
+    if pod and _awaits_holder(pod) and not is_deleted(pod):
         return JobStatus("running", host=status.host)
     if killed := next(filter(ran_out_of_memory, pods), None):
         return of_pod(killed)  # Any later pod only ends the Job.
@@ -150,15 +148,15 @@ def _is_old(job: Object) -> bool:
 
 def _state(pod: Object) -> JobStatus:
     status, state = pod["status"], container_state(pod)
-    conditions = {each["type"]: each for each in status.get("conditions", ())}
+    conditions = conditions_of(pod)
     ending = state.get("terminated", {})
     disruption = conditions.get("DisruptionTarget", {})
     if disruption.get("status") == "True" or status.get("reason") == "Evicted":
         cause = (status.get("message") or disruption.get("message") or "").strip().rstrip(".")
         return JobStatus("ended", f"was evicted: {cause}")
-    if "deletionTimestamp" in pod["metadata"]:
+    if is_deleted(pod):
         return JobStatus("ended", DELETED)
-    installer = _installer_state(pod)
+    installer = container_state(pod, INSTALLER)
     if "running" in installer and status.get("phase") != "Failed":
         return JobStatus("pending", INSTALLING)
     if (failure := installer.get("terminated", {})).get("exitCode"):

@@ -19,7 +19,7 @@ import os
 import posixpath
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from roving._bundle.recipe import base_image
 from roving._config.schema import PERSISTENT
@@ -42,11 +42,12 @@ from roving.backends import (
 )
 from roving.backends import _containers as containers
 from roving.backends._kubernetes import manifests, states
-from roving.backends._kubernetes.api import Object, is_over_quota
+from roving.backends._kubernetes.api import Object, is_deleted, is_over_quota
 from roving.backends._kubernetes.cluster import Cluster
 from roving.backends._kubernetes.manifests import job_name
 
 _FILLED = "roving/filled"
+_Mounted = contextlib.AbstractContextManager[Files]
 
 
 class CannotShare(RovingError):
@@ -122,19 +123,16 @@ class OnClaim(RemoteStorage):
         return "in its pod" if self.why_no_claim else "on a claim of its own"
 
     def release(self, job: str) -> None:
-        if self.claim_of(job):
+        if self._has_claim(job):
             self._cluster.api.delete(f"persistentvolumeclaims/{job}")
 
-    def claim_of(self, job: str) -> Object | None:
-        """Return the claim that was made for this job, if there is one."""
-        try:
+    def _has_claim(self, job: str) -> bool:
+        """Whether a claim was made for this job, and is still there."""
+        with EngineError.ignoring(403):  # Whoever may not see claims has been given none.
             claim = self._cluster.api.get(f"persistentvolumeclaims/{job}")
-        except EngineError as refusal:
-            if refusal.status != 403:  # Whoever may not see claims has been given none.
-                raise
-            return None
-        is_ours = claim and claim["metadata"].get("labels", {}).get(manifests.JOB) == job
-        return claim if claim and is_ours and "deletionTimestamp" not in claim["metadata"] else None
+            if claim and not is_deleted(claim):
+                return bool(claim["metadata"].get("labels", {}).get(manifests.JOB) == job)
+        return False
 
     def upload_code(self, bundle: bytes, volume: Volume, path: str) -> None:
         """Put code on a claim that outlasts its run, unless an earlier run has."""
@@ -163,7 +161,7 @@ class OnClaim(RemoteStorage):
     def _is_going(self, name: str) -> bool:
         """Whether a claim has lost its last owner. It keeps its name while a pod still has it."""
         claim = self._cluster.api.get(f"persistentvolumeclaims/{name}")
-        return bool(claim and "deletionTimestamp" in claim["metadata"])
+        return bool(claim and is_deleted(claim))
 
     def share_code(self, bundle: bytes, volume: Volume, path: str, job: Object) -> bool:
         """Make a Job an owner of the claim for its code, and see that the code is on it.
@@ -182,7 +180,7 @@ class OnClaim(RemoteStorage):
                 raise
             if not api.add_owner(claim, manifest["metadata"]["ownerReferences"][0]):
                 return False
-        if not (found := api.get(claim)) or "deletionTimestamp" in found["metadata"]:
+        if not (found := api.get(claim)) or is_deleted(found):
             return False
         if _FILLED not in found["metadata"].get("annotations", {}):
             try:
@@ -209,22 +207,20 @@ class OnClaim(RemoteStorage):
 
     @contextlib.contextmanager
     def open(self, job: str, place: Place) -> Iterator[Files]:
-        pods = self._cluster.api.items("pods", labelSelector=f"{manifests.JOB}={job}")
-        is_live = any(map(states.container_to_enter, pods))
         mount = functools.partial(self._mounted_again, job, place)
-        if is_live:
+        if any(map(states.container_to_enter, self._cluster.pods_of(job))):
             yield _InPod(self._drivers, job, mount)
         else:
             with mount() as files:
                 yield files
 
-    def _mounted_again(self, job: str, place: Place) -> contextlib.AbstractContextManager[Files]:
+    def _mounted_again(self, job: str, place: Place) -> _Mounted:
         if place.volume:
             return self.mounted(Volume.parse(place.volume))
         status = self._drivers.status(job)
         if status and status.state == "pending" and not status.restarts:
             raise NotThere(place.folder)
-        if not self.claim_of(job):
+        if not self._has_claim(job):
             raise Gone("Its pod has ended, and it has no claim.")
         return self.mounted(Volume(job, manifests.OWN_FILES))
 
@@ -307,12 +303,7 @@ def _cannot_mount(volume: Volume, status: JobStatus) -> RovingError:
 class _InPod(Files):
     """The files of a pod that runs, and may end at any moment."""
 
-    def __init__(
-        self,
-        drivers: DriverJobs,
-        job: str,
-        mount: functools.partial[contextlib.AbstractContextManager[Files]],
-    ) -> None:
+    def __init__(self, drivers: DriverJobs, job: str, mount: Callable[[], _Mounted]) -> None:
         super().__init__(drivers, job)
         self._mount = mount
 

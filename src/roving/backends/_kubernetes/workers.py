@@ -57,14 +57,11 @@ class KubernetesWorkers(WorkerJobs):
         self._ask_at, self._pause = 0.0, _SECONDS_UNEXPLAINED
 
     def listen_address(self) -> str | None:
-        connect = self.settings.options.connect
-        if connect == "forward" or (connect == "auto" and not self._cluster.own_pod):
+        if (connect := self.settings.options.connect) == "forward":
             return None
-        return (
-            str(self._cluster.own_pod["status"]["podIP"])
-            if self._cluster.own_pod
-            else EVERY_ADDRESS
-        )
+        if pod := self._cluster.own_pod:
+            return str(pod["status"]["podIP"])
+        return EVERY_ADDRESS if connect == "dial" else None
 
     @api.quota_as_full_queue()
     def submit(self, spec: JobSpec, count: int) -> list[str]:
@@ -129,7 +126,7 @@ class KubernetesWorkers(WorkerJobs):
         job = f"{request.removeprefix(job_name(''))}-{manifests.number_of(pod)}"
         status, before = states.of_pod(pod), self._statuses.get(job)
         if job not in self._job_of:
-            if request in self._wanted and "deletionTimestamp" not in pod["metadata"]:
+            if request in self._wanted and not api.is_deleted(pod):
                 self._strays.add(name)
         elif not before or before.state != "ended":
             self._pods[job], self._statuses[job] = name, status
@@ -165,11 +162,8 @@ class KubernetesWorkers(WorkerJobs):
         deleted = [job for job, status in known.items() if status.reason == states.DELETED]
         for name in {self._job_of[job] for job in deleted}:
             queue = self._queues.get(name)
-            if (
-                queue
-                and (found := self._cluster.api.get(f"jobs/{name}"))
-                and found["spec"]["suspend"]
-            ):
+            found = self._cluster.api.get(f"jobs/{name}") if queue else None
+            if found and found["spec"]["suspend"]:
                 for job in self._wanted[name].intersection(deleted):
                     status = known[job]._replace(reason=f"was preempted in the queue {queue}")
                     known[job] = self._statuses[job] = status

@@ -13,6 +13,7 @@ from typing import IO, NamedTuple
 from roving._messages import describe_exit
 from roving.backends import Backend, DriverJobs, JobSpec, JobStatus, Resources, Settings, WorkerJobs
 from roving.backends._local import machine
+from roving.backends._processes import text_in
 
 
 class LocalBackend(Backend):
@@ -92,8 +93,7 @@ class LocalWorkers(WorkerJobs):
         }
 
     def logs(self, job_id: str) -> str:
-        log = self._jobs[job_id].log
-        return os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0).decode(errors="replace")
+        return text_in(self._jobs[job_id].log)
 
     def cancel(self, ids: Collection[str]) -> None:
         for job_id in ids:

@@ -11,7 +11,6 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import ClassVar
@@ -25,15 +24,9 @@ from roving._interpreter import python_command
 from roving._runner import job_runner, sysinfo
 from roving._runner.common import RunnerSpec, for_exec
 from roving._runner.frozen import WORKSPACE_VARIABLE
-from roving.backends import (
-    DriverJobs,
-    DriverSpec,
-    JobStatus,
-    Resources,
-    Streams,
-    WorkersJob,
-)
+from roving.backends import DriverJobs, DriverSpec, JobStatus, Resources, Streams, WorkersJob
 from roving.backends._local import machine
+from roving.backends._processes import call, reap_later
 
 _IN_PLACE = "a local run uses this machine's own Python and files"
 
@@ -74,7 +67,7 @@ class LocalDrivers(DriverJobs):
                 start_new_session=True,
             )
         job = _job_of(process.pid)
-        threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
+        reap_later(process)
         return job
 
     def this_process(self) -> str:
@@ -120,14 +113,7 @@ class LocalDrivers(DriverJobs):
             raise RovingError(f"That job is on {worker.host}, as {worker.id}. Enter it there.")
         process = _process(job)
         try:
-            return subprocess.call(
-                command,
-                stdin=subprocess.DEVNULL if streams.stdin is None else streams.stdin,
-                stdout=streams.stdout,
-                stderr=streams.stderr,
-                cwd=_folder_of(process),
-                env=_environment_of(process),
-            )
+            return call(command, streams, cwd=_folder_of(process), env=_environment_of(process))
         except OSError as error:
             raise UsageError(f"Cannot run {command[0]!r}: {error.strerror}.") from None
 

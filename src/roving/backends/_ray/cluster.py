@@ -19,6 +19,7 @@ from roving._errors import MissingExtra, RovingError, Unreachable, UsageError
 from roving._interpreter import python_command
 from roving.backends import Resources
 from roving.backends._options import RayOptions
+from roving.backends._processes import reap_later, text_in
 
 TOKEN_ADVICE = "Give the cluster's token by `token_file`, RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
 _SECONDS_TO_CONNECT = 90
@@ -58,12 +59,8 @@ def connect(options: RayOptions, runtime_env: object = None) -> "ClientProcess":
     try:
         return _open(address, variables, runtime_env)
     except RovingError as error:
-        if (
-            "://" in address
-            or address == "auto"
-            or isinstance(error, Unreachable)
-            or TOKEN_ADVICE in str(error)
-        ):
+        is_direct = "://" not in address and address != "auto"
+        if not is_direct or isinstance(error, Unreachable) or TOKEN_ADVICE in str(error):
             raise
         try:
             return _open(_ray_client_beside(address), variables, runtime_env)
@@ -148,12 +145,7 @@ def room_for(
 class ClientProcess:
     """Runs `client_process`, and sends it requests, one at a time."""
 
-    def __init__(
-        self,
-        address: str,
-        variables: dict[str, str],
-        runtime_env: object,
-    ) -> None:
+    def __init__(self, address: str, variables: dict[str, str], runtime_env: object) -> None:
         self._address, self._lock = address, threading.Lock()
         check_reachable(address)
         self._said = tempfile.TemporaryFile()  # noqa: SIM115
@@ -198,10 +190,8 @@ class ClientProcess:
         return reply["value"]
 
     def _failure(self, reason: str) -> RovingError:
-        self._said.seek(0)
-        said = self._said.read().decode(errors="replace")
         # Ray's reason for ending a process comes before a long stack.
-        log = "\n".join(said.partition("*** ")[0].strip().splitlines()[-_LOG_LINES:])
+        log = "\n".join(text_in(self._said).partition("*** ")[0].strip().splitlines()[-_LOG_LINES:])
         evidence = (reason or log or "the connection was lost").strip().rstrip(".")
         advice = f" {TOKEN_ADVICE}" if "token" in (evidence + log).lower() else ""
         return RovingError(f"Ray at {self._address}: {evidence}.{advice}")
@@ -212,7 +202,7 @@ class ClientProcess:
         for file in (self._process.stdin, self._process.stdout, self._said, self._descriptors):
             with contextlib.suppress(OSError):
                 file.close()
-        threading.Thread(target=self._process.wait, name="roving-reaper", daemon=True).start()
+        reap_later(self._process)
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -33,6 +33,7 @@ from roving.backends import (
 )
 from roving.backends import _hosts as hosts
 from roving.backends._hosts import HostDrivers, OnHost, name_of
+from roving.backends._processes import text_in
 from roving.backends._ray import cluster, entry
 from roving.backends._ray.backup import HEAD
 from roving.backends._ray.task_setup import TASK_FILES_FILE
@@ -109,9 +110,7 @@ class RayDrivers(HostDrivers):
         self._room_for(Resources())
 
     def capacity(self, needs: Resources) -> int:
-        """Count what the nodes can hold, since Ray fails a job that has waited a quarter of an
-        hour.
-        """
+        """Count what the nodes can hold, since Ray fails a job that has waited 15 minutes."""
         room = sum(self._room_for(needs).values())
         return max(room, super().capacity(needs)) if self._options.autoscale else room
 
@@ -202,9 +201,6 @@ class RayDrivers(HostDrivers):
     def _place(self) -> list[Any]:
         return [self._options.job_folder, "", []]
 
-    def _program(self, operation: str, *arguments: object) -> str:
-        return hosts.program(self._place, operation, *arguments)
-
     def _tell(self, *request: object, descriptors: Sequence[int] = ()) -> Any:
         with storage_session():
             process = once_per_session(self, self._connect_client)
@@ -223,9 +219,7 @@ class RayDrivers(HostDrivers):
         return None
 
     def _host_of(self, job: str) -> str:
-        """Return a job's node. Any will do for a job that Ray has forgotten, whose files are on a
-        volume.
-        """
+        """Return a job's node. For one that Ray has forgotten, any node has its volume."""
         return super()._host_of(job) or getattr(self._info(job), "driver_node_id", None) or ""
 
     def status(self, job: str) -> JobStatus | None:
@@ -282,15 +276,20 @@ class RayDrivers(HostDrivers):
     def _do(self, host: str, streams: Streams, operation: str, *arguments: object) -> int:
         with open(os.devnull) as nothing:
             stdin = nothing.fileno() if streams.stdin is None else streams.stdin
-            request = "execute", host, self._program(operation, *arguments)
+            request = "execute", host, hosts.program(self._place, operation, *arguments)
             return int(self._tell(*request, descriptors=[stdin, streams.stdout, streams.stderr]))
+
+    def _ask_host(self, host: str, operation: str, *arguments: object) -> None:
+        """Have the host helper do something on a node, and raise what it said if it fails."""
+        with tempfile.TemporaryFile() as said:
+            if self._do(host, Streams(None, said.fileno(), said.fileno()), operation, *arguments):
+                raise RovingError(f"On a node of Ray's: {text_in(said).strip()}")
 
     def stop(self, job: str) -> None:
         if self.settings.signal and (status := self.status(job)) and status.state == "running":
             # Ray's own stop sends SIGTERM to every process, before the job runner can warn them.
-            with contextlib.suppress(RovingError), open(os.devnull, "w") as nowhere:
-                streams = Streams(None, nowhere.fileno(), nowhere.fileno())
-                self._do(self._host_of(job), streams, "stop", job, SECONDS_TO_STOP, "runner")
+            with contextlib.suppress(RovingError):
+                self._ask_host(self._host_of(job), "stop", job, SECONDS_TO_STOP, "runner")
         with self._asking() as client:
             client.stop_job(job)
         deadline = time.monotonic() + SECONDS_TO_STOP + 15
@@ -312,12 +311,7 @@ class RayDrivers(HostDrivers):
 
     def check(self) -> None:
         super().check()
-        with tempfile.TemporaryFile() as said:
-            if self._do("", Streams(None, said.fileno(), said.fileno()), "check"):
-                said.seek(0)
-                raise RovingError(
-                    f"On a node of Ray's: {said.read().decode(errors='replace').strip()}"
-                )
+        self._ask_host("", "check")
 
     def remove(self, job: str) -> None:
         """Remove a job's folders. Its record and its log stay, for Ray's own tools."""
@@ -328,14 +322,12 @@ class RayDrivers(HostDrivers):
         if _HAS_SECRETS in (info.metadata or {}) and info.driver_exit_code is None:
             self._tell("discard", f"secrets-{job}")
         if info.driver_node_id:
-            with open(os.devnull, "w") as nowhere, storage_session():
-                streams = Streams(None, nowhere.fileno(), nowhere.fileno())
-                for node, folder in (
-                    (info.driver_node_id, name_of(job)),  # First, or it might be copied again.
-                    (HEAD, _backup_name(job)),
-                ):
+            # The job's own folder goes first, or it might be copied again.
+            folders = (info.driver_node_id, name_of(job)), (HEAD, _backup_name(job))
+            with storage_session():
+                for node, folder in folders:
                     with contextlib.suppress(RovingError):  # Its node may be gone.
-                        self._do(node, streams, "remove", folder)
+                        self._ask_host(node, "remove", folder)
 
     def erase(self, job: str) -> None:
         self.remove(job)

@@ -106,9 +106,6 @@ class SlurmDrivers(BatchDriverJobs):
             reason = status.reason if status.never_ran else f"is held for {status.reason}"
             raise RovingError(f"Its job {reason}. Ask for less, or for another partition.")
 
-    def status_from_accounts(self, job_id: str) -> JobStatus | None:
-        return self.scheduler.status_from_accounts(job_id)
-
     def exec_command(self, job_id: str, host: str, command: list[str], terminal: bool) -> list[str]:
         if not (row := self.scheduler.squeue().get(job_id)):
             raise RovingError(f"Slurm no longer has the job {job_id}.")

@@ -18,14 +18,9 @@ from typing import IO, NamedTuple
 
 from roving._errors import RovingError
 from roving._variables import STEP_OF
-from roving.backends import (
-    BatchBackend,
-    BatchWorkerJobs,
-    JobSpec,
-    JobStatus,
-    Resources,
-)
+from roving.backends import BatchBackend, BatchWorkerJobs, JobSpec, JobStatus, Resources
 from roving.backends._options import words_of
+from roving.backends._processes import reap_later, text_in
 from roving.backends._slurm.allocation import Allocation, Claim, Request
 
 # Whole phrases, since `srun` also prints the names of nodes and jobs.
@@ -63,7 +58,6 @@ class Steps(BatchWorkerJobs):
         super().__init__(scheduler)
         self._waiting: dict[str, _Waiting] = {}
         self._steps: dict[str, _Step] = {}
-        self._ending: list[subprocess.Popen[bytes]] = []
         self._claim_at = 0.0
 
     @functools.cached_property
@@ -156,7 +150,6 @@ class Steps(BatchWorkerJobs):
         return [*words, *words_of(self.settings.options.srun)]
 
     def status(self, ids: Collection[str]) -> dict[str, JobStatus]:
-        self._ending = [srun for srun in self._ending if srun.poll() is None]
         if self._waiting and time.monotonic() >= self._claim_at:
             self._start_those_that_fit()
         return {job: self._status(job) for job in ids}
@@ -166,7 +159,7 @@ class Steps(BatchWorkerJobs):
             return JobStatus("pending", f"the allocation has no room for {waiting.request.needs}")
         step = self._steps[job]
         code = step.srun.poll()
-        said = os.pread(step.output.fileno(), 4096, 0).decode(errors="replace")
+        said = text_in(step.output)
         if code is None:
             if _BEGUN in said:
                 return JobStatus("running", host=step.node)
@@ -187,12 +180,13 @@ class Steps(BatchWorkerJobs):
         for step in steps:
             step.srun.terminate()
             step.output.close()
-            self._ending.append(step.srun)
         # A GPU is free only once its step has ended, which on a silent node takes minutes.
         deadline, silent = time.monotonic() + _SECONDS_TO_END, self.hosts_to_avoid()
         for step in (step for step in steps if step.node not in silent):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 step.srun.wait(deadline - time.monotonic())
+        for srun in (step.srun for step in steps if step.srun.poll() is None):
+            reap_later(srun)
         self.forget(ids)
         self._allocation.release(self.shared_folder(), ids)
         self._claim_at = 0

@@ -20,6 +20,7 @@ from roving._variables import HOST
 from roving.backends import Resources, Settings
 from roving.backends import _hosts as hosts
 from roving.backends._options import SshOptions, words_of
+from roving.backends._processes import text_in
 
 SSH_FAILED = 255
 NO_MORE_SESSIONS = "Session open refused by peer"
@@ -132,9 +133,8 @@ class HostSet:
             command = self.command(host, operation, *arguments)
             with start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=said) as ssh:
                 answer = ssh.communicate(given)[0]
-            said.seek(0)
             if ssh.returncode:
-                raise failure(host, operation, ssh.returncode, said.read().decode(errors="replace"))
+                raise failure(host, operation, ssh.returncode, text_in(said))
         try:
             return json.loads(answer or "null")
         except ValueError:

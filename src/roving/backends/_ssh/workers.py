@@ -26,6 +26,7 @@ from roving._runner.bootstrap import INDEX_VARIABLE
 from roving._runner.host_helper import HELD_GPUS, NO_GPUS_FREE
 from roving._variables import HOST
 from roving.backends import JobSpec, JobStatus, Resources, Settings, WorkerJobs
+from roving.backends._processes import text_in
 from roving.backends._ssh import hosts
 
 # By default, sshd begins to drop connections when ten have yet to log in.
@@ -278,8 +279,8 @@ def _count_starting(host: str, placed: list[_Job]) -> int:
 
 
 def _read(log: IO[bytes] | None) -> str:
-    said = os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0) if log else b""
-    return said.replace(b"\0", b"").decode(errors="replace")
+    """Return a job's log, without the bytes by which its host tests the connection."""
+    return text_in(log).replace("\0", "") if log else ""
 
 
 def _has_spoken(link: socket.socket) -> bool:

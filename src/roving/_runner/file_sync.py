@@ -131,6 +131,10 @@ class FileSync(transfer.Peer):
             return watcher.has_events() or self._is_sending
         return self._notes.exist()
 
+    def unsent(self) -> list[str]:
+        """Name the files that are known to have changed, and whose sending has not begun."""
+        return sorted(filter(self._is_wanted, self._modified.copy()))
+
     def send_changes(self, then: Callable[[], object], is_last: bool = False) -> None:
         """Call `then` once the driver has what has been written so far.
 

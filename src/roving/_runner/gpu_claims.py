@@ -9,6 +9,8 @@ which have no CUDA, a claim excludes no one.
 from __future__ import annotations
 
 import hashlib
+import os
+import re
 import socket
 import sys
 from collections.abc import Iterable
@@ -43,3 +45,21 @@ def claim_all(gpus: Iterable[str], count: int) -> dict[str, socket.socket] | Non
     for holder in claims.values():
         holder.close()
     return None
+
+
+def mark_waiting(held: int, wanted: int) -> socket.socket:
+    """Show, until the socket is closed, that this process holds GPUs and waits for more."""
+    mark = socket.socket(socket.AF_UNIX)
+    if sys.platform == "linux":
+        mark.bind(f"\0roving-waiting-{os.getpid()}-{held}-{wanted}-{os.urandom(4).hex()}")
+    return mark
+
+
+def waiting() -> list[list[int]]:
+    """List the process id, the GPUs held and the GPUs wanted of each such mark on this machine."""
+    try:
+        with open("/proc/net/unix", "rb") as sockets:
+            marks = re.findall(rb"@roving-waiting-(\d+)-(\d+)-(\d+)-", sockets.read())
+    except OSError:
+        return []
+    return [list(map(int, mark)) for mark in sorted(set(marks))]

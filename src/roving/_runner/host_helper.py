@@ -83,6 +83,7 @@ class HostHelper:
             "python": self._python(),
             "is_ready": self._is_ready(),
             "has_folder": os.path.isdir(run_folder),
+            "waiting": gpu_claims.waiting(),
         }
         print(json.dumps(facts))
 

@@ -127,3 +127,9 @@ def test_a_function_that_goes_wrong(function, kind, message):
 def test_a_wrong_call_is_refused(arguments, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         rl.maximize(**{"function": hill, "start": START, **arguments})
+
+
+def test_a_noisy_functions_fitness_is_not_that_of_its_luckiest_call():
+    result = rl.maximize(lambda x: np.random.normal(), START, iterations=100, workers=1)
+    luckiest = max(row["fitness"] for row in result.metrics)
+    assert result.fitness < luckiest - 0.5

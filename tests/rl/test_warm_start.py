@@ -1,5 +1,6 @@
 """`init_from`, from snapshots laid out as the ES starter writes them and from Roving's own runs."""
 
+import pickle
 import sys
 from itertools import pairwise
 from pathlib import Path
@@ -45,11 +46,11 @@ def variables(*widths):
     return arrays
 
 
-def snapshot(folder, arrays):
+def snapshot(folder, arrays, pickled=b"unpickling this would fail"):
     with h5py.File(path := folder / "snapshot.h5", "w") as file:
         for name, array in arrays.items():
             file[f"MujocoPolicy/{name}:0"] = np.float32(array)
-        file.attrs["args_and_kwargs"] = np.void(b"unpickling this would fail")
+        file.attrs["args_and_kwargs"] = np.void(pickled)
     return str(path)
 
 
@@ -131,6 +132,23 @@ def test_a_snapshot_that_cannot_be_read_is_one_message(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(MissingExtra, match="hdf5 extra"):
         started(str(path), shaped(3))
+
+
+class Exits:
+    def __reduce__(self):
+        return sys.exit, ()
+
+
+def test_a_snapshots_activation_and_bins_are_checked_without_unpickling(tmp_path):
+    arguments = {"ac_bins": "uniform:2", "hidden_dims": [4], "nonlin_type": "relu"}
+    path = snapshot(tmp_path, variables(3, 4, 4), pickle.dumps(((Exits(),), arguments), -1))
+    with pytest.raises(UsageError, match="Set activation=relu"):
+        started(path, shaped(3, 4, actions=4))
+    with pytest.raises(UsageError, match=r"Set action_bins=-1\.0,1\.0"):
+        started(path, shaped(3, 4, actions=4, activation="relu"))
+    bins = BinnedActions(shaped(3).actions, (-1, 1))
+    policy = started(path, replace(shaped(3, 4, activation="relu"), actions=bins))
+    assert set(policy.act(np.zeros(3))) <= {-99, 99}
 
 
 def test_a_checkpoint_acts_as_it_did(tmp_path):

@@ -6,43 +6,24 @@ module needs no extra, since the training may be elsewhere.
 """
 
 import json
-import math
 import os
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 from roving import UsageError
+from roving.rl import _starter
 from roving.rl._algorithms import extras_of
 from roving.rl._elsewhere import refuse_file
 from roving.rl._extra import is_atari, is_gymnax, is_hdf5, is_pettingzoo
 from roving.rl._settings import FROZEN, STARTS, SinkName, split_name
+from roving.rl._starter import Table
 from roving.runs import notice, read_record, safe_name
-from roving.settings import Document, parse, read_table, unknown
-
-Table = dict[str, Any]
-
-
-def leaves(value: object, prefix: str = "") -> Iterator[str]:
-    """Yield a table's dotted keys. A list adds no part, so a wrapper is reached by its name."""
-    for table in _tables_in(value):
-        for key, inner in table.items():
-            yield from list(leaves(inner, f"{prefix}{key}.")) or [prefix + key]
-
-
-def in_full(key: str, known: Iterable[str]) -> str:
-    """Return the one known key that ends with `key`, or else `key` itself."""
-    matches = sorted({each for each in known if f".{each}".endswith(f".{key}")})
-    if key in matches or not matches:
-        return key
-    if len(matches) > 1:
-        raise UsageError(f"--set {key} could mean {' or '.join(matches)}. Give it in full.")
-    return matches[0]
+from roving.settings import Document, SettingError, parse, read_table, unknown
 
 
 def assign(table: Table, key: str, text: str) -> None:
@@ -61,6 +42,21 @@ def assign(table: Table, key: str, text: str) -> None:
             owner[parent] = {}
         holder = owner[parent]
     _owner(holder, leaf, key)[leaf] = _by_its_looks(text) if parents else text
+
+
+def _leaves(value: object, prefix: str = "") -> Iterator[str]:
+    """Yield a table's dotted keys. A list adds no part, so a wrapper is reached by its name."""
+    for table in _tables_in(value):
+        for key, inner in table.items():
+            yield from list(_leaves(inner, f"{prefix}{key}.")) or [prefix + key]
+
+
+def _starters_key(typed: str) -> str:
+    """Return the starter's key that ends with `typed`. Any other stays as it is."""
+    matches = sorted(key for key in _starter.KEYS if f".{key}".endswith(f".{typed}"))
+    if len(matches) > 1:
+        raise UsageError(f"--set {typed} could mean {' or '.join(matches)}. Give it in full.")
+    return matches[0] if matches else typed
 
 
 def _tables_in(value: object) -> list[Table]:
@@ -100,13 +96,6 @@ class Origins:
     translated: dict[str, str] = field(default_factory=dict)
     """The starter's key that each of Roving's keys came from."""
 
-    @contextmanager
-    def blaming(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except UsageError as error:
-            raise self.blame(key, error) from None
-
     def blame(self, key: str, error: UsageError) -> UsageError:
         """Return `error` with the place where `key` was given."""
         if key in self.flags:
@@ -127,175 +116,6 @@ class Origins:
         if own not in str(error):
             place += f" ({own})"
         return UsageError(f"{place}: {error}")
-
-
-# The experiment files of openai/evolution-strategies-starter, which is "the starter" below.
-
-# What the starter's code fixes.
-_ALWAYS = {
-    "algorithm": "es",
-    "preset": False,
-    "observation_clip": 5.0,
-    "observation_min_std": 0.1,
-    "starter_table": True,
-}
-_RENAMED = {
-    "env_id": "env",
-    "exp_prefix": "name",
-    "config.l2coeff": "weight_decay",
-    "config.noise_stdev": "noise_std",
-    "config.return_proc_mode": "shaping",
-    "optimizer.args.stepsize": "step_size",
-    "optimizer.args.momentum": "momentum",
-    "optimizer.args.beta1": "momentum",
-    "optimizer.args.beta2": "adam_beta2",
-    "optimizer.args.epsilon": "adam_epsilon",
-    "policy.init_from": "init_from",
-    "policy.args.ac_noise_std": "action_noise_std",
-    "policy.args.hidden_dims": "hidden",
-    "policy.args.nonlin_type": "activation",
-}
-_OPTIMIZERS = {"adam": ("beta1", "beta2", "epsilon"), "sgd": ("momentum",)}
-_OWNERS = {f"optimizer.args.{arg}": name for name, args in _OPTIMIZERS.items() for arg in args}
-_OPTIONAL = {"exp_prefix", "policy.init_from", *_OWNERS}
-_MOST_BINS = 10_000
-
-# From a value, and the settings that earlier keys gave, to more settings.
-_Conversion = Callable[[Any, Table], Table]
-
-
-def is_starter_file(table: Table) -> bool:
-    has_tables = any(isinstance(table.get(key), dict) for key in ("config", "policy"))
-    return has_tables and "algorithm" not in table
-
-
-def translate_starter(table: Table, origins: Origins) -> Table:
-    """Turn the table of a starter's file into Roving's keys."""
-    given = dict(_flatten(table, origins))
-    if missing := [key for key in STARTER_KEYS if key not in given and key not in _OPTIONAL]:
-        raise UsageError(
-            f"{origins.document.path} is an experiment of the ES starter's, but lacks "
-            f"{', '.join(missing)}. Add what is missing to the file, or with --set."
-        )
-    settings: Table = dict(_ALWAYS)
-    for key in filter(given.__contains__, STARTER_KEYS):
-        with origins.blaming(key):
-            if key in _OWNERS and _OWNERS[key] != settings["optimizer"]:
-                raise UsageError(
-                    f"{key} is for {_OWNERS[key]}, and the optimizer is {settings['optimizer']}. "
-                    "Take it out."
-                )
-            value = given[key]
-            more = {_RENAMED[key]: value} if key in _RENAMED else _CONVERTED[key](value, settings)
-        settings |= more
-        origins.translated.update(dict.fromkeys(more, key))
-    return settings
-
-
-def _flatten(table: Table, origins: Origins, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    known = {
-        key.removeprefix(prefix).split(".")[0] for key in STARTER_KEYS if key.startswith(prefix)
-    }
-    for name, value in table.items():
-        key = prefix + name
-        if name not in known:
-            elsewhere = [each for each in STARTER_KEYS if each.endswith(f".{name}")]
-            raise origins.blame(key, unknown("key", name, elsewhere or known))
-        if key in STARTER_KEYS:
-            yield key, value
-        elif isinstance(value, dict):
-            yield from _flatten(value, origins, f"{key}.")
-        else:
-            raise origins.blame(key, UsageError(f"{key} cannot be {value!r}. Give a table."))
-
-
-def _number(value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> Any:
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if math.isfinite(number) and low <= number <= high and (number.is_integer() or not whole):
-        return int(number) if whole else number
-    bounds = f"from {low} to {high:,}" if high < math.inf else f"of at least {low}"
-    kind = "whole number" if whole else "number"
-    raise UsageError(f"{value!r} is not a {kind} {bounds}.")
-
-
-_count = partial(_number, low=0, whole=True)
-
-
-def _choice(kind: str, value: object, *choices: str) -> str:
-    if value not in choices:
-        raise unknown(kind, str(value), choices)
-    return str(value)
-
-
-def _only(kind: str, choice: str, value: object, _: Table) -> Table:
-    _choice(kind, value, choice)
-    return {}
-
-
-def _directions(episodes: object, _: Table) -> Table:
-    return {"directions": max(1, math.ceil(_count(episodes) / 2))}
-
-
-def _expected(chance: object, draws: int) -> int:
-    """Count how often the starter's coin toss succeeds on average. A fixed count is repeatable."""
-    share = _number(chance, 0, 1)
-    return max(1, round(share * draws)) if share else 0
-
-
-def _normalizing(chance: object, so_far: Table) -> Table:
-    episodes = _expected(chance, 2 * so_far["directions"])
-    return {"normalize_episodes": episodes} if episodes else {"normalize": False}
-
-
-def _evaluating(chance: object, so_far: Table) -> Table:
-    # There, a worker chooses between one evaluation and a mirrored pair.
-    if episodes := _expected(chance, so_far["directions"]):
-        return {"eval_every": 1, "eval_episodes": episodes, "eval_alongside": True}
-    return {"eval_every": None}
-
-
-def _cutoff(value: object, _: Table) -> Table:
-    mode, colon, rest = str(value).partition(":")
-    _choice("mode", mode.strip(), "env_default", "adaptive")
-    match mode.strip(), rest.split(","):
-        case "env_default", _ if not colon:
-            return {}
-        case "adaptive", [steps, share, growth]:
-            return {"cutoff_steps": steps, "cutoff_share": share, "cutoff_growth": growth}
-    raise UsageError(f"{value!r} is neither env_default nor adaptive:LIMIT,FRACTION,GROWTH.")
-
-
-def _bins(value: object, _: Table) -> Table:
-    mode, _colon, rest = str(value).partition(":")
-    match _choice("kind of bins", mode.strip(), "continuous", "uniform", "custom"):
-        case "uniform":
-            count = _number(rest, 2, _MOST_BINS, whole=True)
-            return {"action_bins": [2 * index / (count - 1) - 1 for index in range(count)]}
-        case "custom":
-            return {"action_bins": [_number(each, -1, 1) for each in rest.split(",")]}
-    if rest.strip():
-        raise UsageError(
-            f"continuous actions have no bins, so {rest!r} means nothing. Take it out."
-        )
-    return {}
-
-
-_CONVERTED: dict[str, _Conversion] = {
-    "config.episodes_per_batch": _directions,
-    "config.timesteps_per_batch": lambda steps, _: {"min_steps": _count(steps) or None},
-    "config.calc_obstat_prob": _normalizing,
-    "config.eval_prob": _evaluating,
-    "config.snapshot_freq": lambda every, _: {"snapshot_every": _count(every) or None},
-    "config.episode_cutoff_mode": _cutoff,
-    "optimizer.type": lambda name, _: {"optimizer": _choice("optimizer", name, *_OPTIMIZERS)},
-    "policy.type": partial(_only, "policy", "MujocoPolicy"),
-    "policy.args.connection_type": partial(_only, "connection type", "ff"),
-    "policy.args.ac_bins": _bins,
-}
-STARTER_KEYS = [*_CONVERTED, *_RENAMED]
 
 
 # Environment ids that Gymnasium can no longer build.
@@ -323,7 +143,7 @@ SUCCESSORS = {
 }
 
 
-def todays_id(env: str) -> str:
+def _todays_id(env: str) -> str:
     """Return the successor of a retired environment id, with a notice, or else the id itself."""
     if successor := SUCCESSORS.get(env):
         notice(
@@ -398,8 +218,8 @@ def from_file(path: str, flags: Table, assignments: Mapping[str, str]) -> Experi
     """Read an experiment file. Flags such as `--seed` beat `--set`, which beats the file."""
     document, table = _read(path)
     refuse_file(path, table, assignments.get("env"))
-    is_starters = is_starter_file(table)
-    origins = Origins(document, STARTER_KEYS if is_starters else list(leaves(table)), {*flags})
+    is_starters = _starter.is_starter_file(table)
+    origins = Origins(document, _starter.KEYS if is_starters else list(_leaves(table)), {*flags})
     if is_starters and (strays := [key for key in _OPTIONS if key in table]):
         advice = f"The starter's files have no {strays[0]}. Give it as --{strays[0]}."
         raise origins.blame(strays[0], UsageError(advice))
@@ -410,19 +230,24 @@ def from_file(path: str, flags: Table, assignments: Mapping[str, str]) -> Experi
     for typed, text in assignments.items():
         # Within env_args, a short name might as well be one of Roving's settings.
         is_ours = not is_starters or typed in (*_OPTIONS, "name", "momentum")
-        key = typed if is_ours else in_full(typed, origins.file_keys)
-        is_theirs = key in STARTER_KEYS or key.startswith(("config.", "optimizer.", "policy."))
+        key = typed if is_ours else _starters_key(typed)
+        is_theirs = key in _starter.KEYS or key.startswith(("config.", "optimizer.", "policy."))
         assign(table if is_theirs else ours, key, text)
         origins.typed[key] = typed
     if is_starters:
-        table = translate_starter(table, origins) | ours
+        try:
+            translated, sources = _starter.translate(path, table)
+        except SettingError as error:
+            raise origins.blame(error.key, error) from None
+        origins.translated.update(sources)
+        table = translated | ours
     table |= flags
 
     algorithm, env = (_take_text(table, key, origins) for key in ("algorithm", "env"))
     stem = _take_text(table, "name", origins) if "name" in table else Path(path).stem
     options = _take_options(table)
     name = f"{safe_name(stem)[:100]}-seed{_as_count(options.get('seed', 0))}"
-    return Experiment(algorithm, todays_id(env), options, table, safe_name(name), origins)
+    return Experiment(algorithm, _todays_id(env), options, table, safe_name(name), origins)
 
 
 def _read(path: str) -> tuple[Document, Table]:
@@ -485,6 +310,3 @@ def _as_count(value: object) -> object:
 
 def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
-
-
-__all__ = ["Experiment", "from_file", "from_words"]

@@ -3,19 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from roving._errors import MissingExtra, require_extra
-
-__all__ = [
-    "GYMNAX",
-    "PETTINGZOO",
-    "MissingExtra",
-    "is_atari",
-    "is_gymnax",
-    "is_hdf5",
-    "is_pettingzoo",
-    "needs_rl_extra",
-    "require_extra",
-]
+from roving._errors import MissingExtra as MissingExtra
+from roving._errors import require_extra as require_extra
 
 GYMNAX = "gymnax:"
 PETTINGZOO = "pettingzoo:"

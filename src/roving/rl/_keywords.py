@@ -18,15 +18,15 @@ class TrainSettings(TypedDict, total=False):
     activation: Literal["elu", "lrelu", "relu", "tanh"]
     """The activation function of the hidden layers."""
     init_from: os.PathLike[str] | str | None
-    """Start from the policy in this run or checkpoint."""
+    """Start from the policy in this run or checkpoint, whichever algorithm trained it."""
     resume_from: os.PathLike[str] | str | None
     """Continue this run or checkpoint, with all that it learnt, and its settings as defaults."""
     normalize: bool
     """Normalise observations by their running mean and standard deviation."""
     observation_clip: float | None
-    """The bound on normalised observations."""
+    """With normalize, the bound on normalised observations."""
     observation_min_std: float
-    """The least standard deviation to divide an observation by."""
+    """With normalize, the least standard deviation to divide an observation by."""
     env_args: Mapping[str, Any]
     """Keyword arguments for gymnasium.make, or for your function."""
     wrappers: (
@@ -69,9 +69,10 @@ class TrainSettings(TypedDict, total=False):
     action_noise_std: float
     """Gaussian noise on Box actions in training, in their own units."""
     normalize_episodes: int | float
-    """How many episodes of each iteration feed the statistics of observations."""
+    """With normalize, how many episodes of each iteration feed the statistics of observations."""
     survival_bonus: float
-    """This is taken off each step's reward when directions are compared."""
+    """This is taken off each step's reward when directions are compared, but not in reported
+    returns."""
     cutoff_steps: int | float | None
     """A first limit on the length of training episodes, which then grows."""
     cutoff_share: float
@@ -120,7 +121,8 @@ class TrainSettings(TypedDict, total=False):
     reward_clip: float | None
     """The bound on rewards that are learnt from."""
     cnn: Sequence[str]
-    """CHANNELSxKERNELxSTRIDE for each convolution, as in 32x8x4,64x4x2."""
+    """CHANNELSxKERNELxSTRIDE for each convolution of each image, whose smaller end is its
+    channels."""
     network: Callable[..., Any] | str | None
     """Your own first layers in place of cnn, as module:name."""
     batch_steps: int | float
@@ -176,13 +178,13 @@ class TrainSettings(TypedDict, total=False):
     max_importance: float
     """V-trace's bound on importance weights."""
     replay_size: int | float
-    """The steps that the replay buffer holds in the driver's memory."""
+    """The steps that the replay buffer holds in the driver's memory, rounded up to rollouts."""
     warmup_steps: int | float
     """The steps in the replay buffer before learning begins."""
     n_step: int | float
     """The rewards in each target before it bootstraps."""
     replay_ratio: float
-    """The samples drawn for each step that comes in."""
+    """The samples drawn for each step that comes in, rounded to whole minibatches a rollout."""
     target_every: int | float
     """The gradient steps between copies to the target network."""
     priority_exponent: float
@@ -192,9 +194,9 @@ class TrainSettings(TypedDict, total=False):
     epsilon: float
     """The first actor's chance of a random action."""
     epsilon_exponent: float
-    """The last actor's chance is epsilon to the power of 1 plus this."""
+    """Actor i of N has the chance epsilon ** (1 + epsilon_exponent * i / (N - 1))."""
     save_replay: bool
-    """Save the replay buffer with checkpoints, so that a run that resumes learns at once."""
+    """Save the replay buffer with checkpoints."""
     initial_epsilon: float
     """The chance of a random action at the start."""
     final_epsilon: float
@@ -210,7 +212,7 @@ class TrainSettings(TypedDict, total=False):
     initial_temperature: float
     """Where a learnt temperature starts."""
     target_entropy: Callable[[int], float] | str | float | None
-    """The entropy that a learnt temperature keeps."""
+    """The entropy that a learnt temperature keeps, with the actions' bounds taken as -1 and 1."""
 
 
 class MaximizeSettings(TypedDict, total=False):

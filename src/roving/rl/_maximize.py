@@ -34,9 +34,11 @@ from roving.rl._math.arrays import Vector
 from roving.rl._math.randomness import NoiseTable, Stream, seeds
 from roving.rl._math.search import Scalars, SearchState
 from roving.rl._settings import Count, Given, Positive, Saving, Seed
-from roving.rl._training.loop import Callback, Loop, Row, record_of, refuse_to_resume
+from roving.rl._training.loop import Callback, Loop, Row, RunKeywords, record_of, refuse_to_resume
 from roving.runs import Checkpoint, DeferredSignals, RunFolder, as_path, notice, safe_name
 from roving.settings import parse, parse_struct, unknown
+
+Search = EvolutionAlgorithm[Any]
 
 _ITERATIONS = 100
 
@@ -48,44 +50,24 @@ class Maximum:
     x: Vector
     """The best of the points that the search stood at, in the shape of `start`."""
     fitness: float
-    """The function's value there."""
+    """The function's value there, from a new call, so that a lucky one does not inflate it."""
     metrics: list[dict[str, Any]] = field(repr=False)
     """A row for each iteration, those of earlier attempts included."""
     path: Path | None
     """The run folder, if `out` was given."""
 
 
+class _Keywords(MaximizeSettings, RunKeywords, total=False):
+    algorithm: str
+    iterations: int | None
+    callback: Callback | None
+
+
+@overload
+def maximize(function: Objective, start: ArrayLike, **keywords: Unpack[_Keywords]) -> Maximum: ...
 @overload
 def maximize(
-    function: Objective,
-    start: ArrayLike,
-    *,
-    algorithm: str = "pgpe",
-    workers: int | str | None = None,
-    seed: int = 0,
-    iterations: int | None = None,
-    seconds: float | None = None,
-    until: float | None = None,
-    out: str | os.PathLike[str] | None = None,
-    fresh: bool = False,
-    callback: Callback | None = None,
-    **settings: Unpack[MaximizeSettings],
-) -> Maximum: ...
-@overload
-def maximize(
-    function: Objective,
-    start: ArrayLike,
-    *,
-    algorithm: type[EvolutionAlgorithm[Any]],
-    workers: int | str | None = None,
-    seed: int = 0,
-    iterations: int | None = None,
-    seconds: float | None = None,
-    until: float | None = None,
-    out: str | os.PathLike[str] | None = None,
-    fresh: bool = False,
-    callback: Callback | None = None,
-    **settings: Any,
+    function: Objective, start: ArrayLike, *, algorithm: type[Search], **keywords: Any
 ) -> Maximum: ...
 def maximize(
     function: Objective,
@@ -109,7 +91,9 @@ def maximize(
 
     Args:
         function: Takes a float32 array shaped like `start`, and returns one number. It may be
-            called twice for the same point. A point that gives NaN is left out.
+            called twice for the same point. Both sides of a direction get the same seed in
+            `random`, NumPy and PyTorch. A point that gives NaN is left out with its mirror image.
+            `-inf` ranks last, and so marks a point as out of bounds, though "ars" leaves it out.
         start: The first `x`.
         algorithm: "pgpe", "es" or "ars"; or a subclass of `EvolutionAlgorithm`.
         workers: How many workers to start, or a range such as "0:64" for an elastic pool. By
@@ -122,6 +106,7 @@ def maximize(
         fresh: Replace the run in the folder, and do not resume it.
         callback: Gets each iteration's metrics as a dict. It may return True to end the search.
         **settings: The settings of the search, as in `directions=64`, and those for checkpoints.
+            `weight_decay` is 0 by default.
 
     Returns:
         The best point, its fitness, and the metrics.
@@ -195,7 +180,7 @@ def _as_point(start: ArrayLike) -> Vector:
     return x
 
 
-def _find_search(given: object) -> tuple[str, type[EvolutionAlgorithm[Any]]]:
+def _find_search(given: object) -> tuple[str, type[Search]]:
     if isinstance(given, type) or ":" in str(given) or str(given) in ALGORITHMS:
         name, found = find_algorithm(given)
         if issubclass(found, EvolutionAlgorithm):
@@ -205,7 +190,7 @@ def _find_search(given: object) -> tuple[str, type[EvolutionAlgorithm[Any]]]:
 
 
 def _search_settings(
-    name: str, algorithm: type[EvolutionAlgorithm[Any]], given: Given, size: int
+    name: str, algorithm: type[Search], given: Given, size: int
 ) -> EvolutionSettings:
     known = {*algorithm.search_settings(), *Saving.__struct_fields__}
     if strange := [key for key in given if key not in known]:
@@ -250,7 +235,7 @@ class _SearchLoop(Loop[Progress]):
 
     def __init__(
         self,
-        algorithm: type[EvolutionAlgorithm[Any]],
+        algorithm: type[Search],
         start: Vector,
         settings: EvolutionSettings,
         seed: int,
@@ -280,6 +265,7 @@ class _SearchLoop(Loop[Progress]):
         iteration, _, search, best = self._now
         (fitness,) = self._measure(search, [last := self._unperturbed(iteration + 1)])
         best = best.or_better(search.parameters, float(fitness), last)
+        best = self._measured_again(best.x, *seeds(self._seed, Stream.REPORT, 0, 1))
         if self._folder:
             self._folder.update(result={"iteration": iteration, "fitness": _finite(best.fitness)})
         return best
@@ -379,11 +365,13 @@ class _SearchLoop(Loop[Progress]):
     def _restore(self, checkpoint: Checkpoint) -> Progress:
         tensors, facts = checkpoint.tensors, checkpoint.facts
         search = restore_search(checkpoint, tensors["x"])
-        # The best point is measured again, in case the function has been edited.
-        x, point = tensors["best.x"], Perturbation(facts["best_seed"])
-        (fitness,) = self._measure(search._replace(parameters=x), [point])
-        best = Best(x, -math.inf, point.seed).or_better(x, float(fitness), point)
+        # The function may have been edited.
+        best = self._measured_again(tensors["best.x"], facts["best_seed"])
         return Progress(facts["iteration"], facts["seconds"], search, best)
+
+    def _measured_again(self, x: Vector, seed: int) -> Best:
+        (fitness,) = self._measure(SearchState(x, {}, 0), [point := Perturbation(seed)])
+        return Best(x, -math.inf, seed).or_better(x, float(fitness), point)
 
 
 def _finite(value: float) -> float | None:

@@ -27,7 +27,7 @@ from roving.rl._policy.policy import Policy
 from roving.rl._policy_files import latest_in
 from roving.rl._training.algorithm import Algorithm, RunConfig
 from roving.rl._training.controls import TrainingCallback
-from roving.rl._training.loop import refuse_to_resume
+from roving.rl._training.loop import RunKeywords, refuse_to_resume
 from roving.rl._training.training import Training
 from roving.runs import DeferredSignals, RunFolder
 
@@ -66,38 +66,17 @@ class Result:
     their return is 1 for a win, 0 for a draw and -1 for a loss."""
 
 
+class _Keywords(TrainSettings, RunKeywords, total=False):
+    steps: float | None
+    name: str | None
+    callback: TrainingCallback | None
+
+
+# An algorithm of the user's own may have any settings.
 @overload
-def train(
-    algorithm: str,
-    env: EnvSource,
-    *,
-    workers: int | str | None = None,
-    seed: int = 0,
-    steps: float | None = None,
-    seconds: float | None = None,
-    until: float | None = None,
-    name: str | None = None,
-    out: str | os.PathLike[str] | None = None,
-    fresh: bool = False,
-    callback: TrainingCallback | None = None,
-    **settings: Unpack[TrainSettings],
-) -> Result: ...
+def train(algorithm: str, env: EnvSource, **keywords: Unpack[_Keywords]) -> Result: ...
 @overload
-def train(
-    algorithm: type[Algorithm[Any, Any]],
-    env: EnvSource,
-    *,
-    workers: int | str | None = None,
-    seed: int = 0,
-    steps: float | None = None,
-    seconds: float | None = None,
-    until: float | None = None,
-    name: str | None = None,
-    out: str | os.PathLike[str] | None = None,
-    fresh: bool = False,
-    callback: TrainingCallback | None = None,
-    **settings: Any,
-) -> Result: ...
+def train(algorithm: type[Algorithm[Any, Any]], env: EnvSource, **keywords: Any) -> Result: ...
 def train(
     algorithm: str | type[Algorithm[Any, Any]],
     env: EnvSource,

@@ -281,35 +281,31 @@ class GradientSetup(Algorithm[S, State]):
         try:
             env = self.environment
             policy = load_start(path, env.observations, env.actions, env.agent)
-            warm_start.refuse_other_layers(policy, self.architecture, f"The policy in {path}")
+            self._check_warm_start(path, policy)
         except UsageError as error:
             raise SettingError("init_from", str(error)) from None
-        if (own := self.config.network) and own.differs_from(policy.architecture.network):
+        return policy
+
+    def _check_warm_start(self, path: str, policy: Policy) -> None:
+        """Refuse a policy that does not fit, and warn of one that will act differently."""
+        ours, theirs, where = self.architecture, policy.architecture, f"The policy in {path}"
+        warm_start.refuse_other_layers(policy, ours, where)
+        if ours.network and ours.network.differs_from(theirs.network):
             warm_start.warn_of_change(path, "network to the one that it had, as it was then")
-        activation = policy.architecture.activation
-        if activation != self.settings.activation and (self.settings.hidden or self.settings.cnn):
-            message = f"The policy in {path} was trained with {activation}. Set that activation."
-            raise SettingError("init_from", message)
+        warm_start.refuse_other_activation(path, theirs.activation, ours)
         if self.environment.is_image:
             if not self.settings.normalize:
-                message = f"The policy in {path} divides its pixels by 255. Set normalize=true."
-                raise SettingError("init_from", message)
-        elif (theirs := policy.observation_mean.size) != (
-            ours := self.environment.observations.size
-        ):
+                raise UsageError(f"{where} divides its pixels by 255. Set normalize=true.")
+        elif (size := policy.observation_mean.size) != ours.observations.size:
             # Convolutions, or the user's own layers, may fit observations of several sizes.
-            raise SettingError(
-                "init_from",
-                f"The policy in {path} normalises {theirs} numbers, and this run observes {ours}. "
-                "Use the environment that it was trained with.",
+            raise UsageError(
+                f"{where} normalises {size} numbers, and this run observes "
+                f"{ours.observations.size}. Use the environment that it was trained with."
             )
-        warm_start.warn_of_clip(
-            path, policy.architecture.observation_clip, self.architecture.observation_clip
-        )
+        warm_start.warn_of_clip(path, theirs.observation_clip, ours.observation_clip)
         if self.tracks_observations:
             moments = warm_start.as_moments(policy.observation_mean, 1 / policy.observation_scale)
             warm_start.warn_of_min_std(path, moments, self.settings.observation_min_std)
-        return policy
 
 
 def constrain(settings: S, given: Given, key: str, nearest: int, rule: str) -> S:

@@ -5,13 +5,17 @@ Evolution can grow a smaller MLP into a larger one. The gradient algorithms need
 
 import importlib
 import os
+import pickletools
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from roving import UsageError
-from roving.rl._extra import MissingExtra, is_hdf5
+from roving.rl import _starter
+from roving.rl._extra import is_hdf5, require_extra
 from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._policy.layers import Architecture, Layer, Shapes
@@ -70,6 +74,25 @@ def refuse_other_layers(policy: Policy, architecture: Architecture, where: str) 
             )
 
 
+def refuse_other_activation(path: str, theirs: str, architecture: Architecture) -> None:
+    """Raise `UsageError` if the saved policy would be run with another activation than its own."""
+    ours = architecture.activation
+    if theirs != ours and (architecture.hidden or architecture.convolutions):
+        raise UsageError(
+            f"The policy in {path} was trained with {theirs}, and this run has {ours}. "
+            f"Set activation={theirs}."
+        )
+
+
+def _refuse_other_bins(path: str, theirs: Sequence[float], architecture: Architecture) -> None:
+    ours = getattr(architecture.actions, "bins", ())
+    if len(theirs) != len(ours) or not np.allclose(theirs, ours):
+        raise UsageError(
+            f"The policy in {path} was trained with other action_bins than this run has. "
+            f"Set action_bins={','.join(map(str, theirs)) or 'none'}."
+        )
+
+
 def _shapes(architecture: Architecture) -> Shapes:
     views = architecture.tensors(np.broadcast_to(np.float32(0), architecture.parameter_count))
     return {name: view.shape for name, view in views.items()}
@@ -87,7 +110,7 @@ class _SavedMlp(NamedTuple):
 
 def read_mlp(path: str, architecture: Architecture) -> _SavedMlp:
     """Read the MLP in `path`, and refuse it unless it fits inside `architecture`."""
-    saved = _from_snapshot(path) if is_hdf5(path) else _from_run(path, architecture)
+    saved = (_from_snapshot if is_hdf5(path) else _from_run)(path, architecture)
     saved = _for_v5(saved, seen(architecture.observations).size)
     _check_fit(path, saved, architecture)
     arrays = saved.mean, saved.std, *(part for layer in saved.layers for part in layer)
@@ -119,17 +142,9 @@ def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
     theirs = policy.architecture
     if not theirs.is_mlp:
         raise UsageError(f"{path} holds {policy}, and evolution can start only from an MLP.")
-    if theirs.hidden and theirs.activation != architecture.activation:
-        raise UsageError(
-            f"The policy in {path} was trained with {theirs.activation}, and this run has "
-            f"{architecture.activation}. Set activation={theirs.activation}."
-        )
-    bins = getattr(theirs.actions, "bins", ())
-    if bins != getattr(architecture.actions, "bins", ()):
-        raise UsageError(
-            f"The policy in {path} was trained with other action_bins than this run has. "
-            f"Set action_bins={','.join(map(str, bins)) or 'none'}."
-        )
+    if theirs.hidden:
+        refuse_other_activation(path, theirs.activation, architecture)
+    _refuse_other_bins(path, getattr(theirs.actions, "bins", ()), architecture)
     warn_of_clip(path, theirs.observation_clip, architecture.observation_clip)
     inputs = seen(theirs.observations).size  # The normaliser has places for a mask too.
     return _SavedMlp(
@@ -139,8 +154,12 @@ def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
     )
 
 
-def _from_snapshot(path: str) -> _SavedMlp:
-    arrays = _datasets(path)
+def _from_snapshot(path: str, architecture: Architecture) -> _SavedMlp:
+    arrays, arguments = _read_hdf5(path)
+    if "nonlin_type" in arguments:
+        refuse_other_activation(path, arguments["nonlin_type"], architecture)
+    if "ac_bins" in arguments:
+        _refuse_other_bins(path, _starter.action_bins(arguments["ac_bins"]), architecture)
 
     def take(name: str, *shape: int | None) -> Vector:
         array = arrays.pop(name := f"MujocoPolicy/{name}:0", None)
@@ -171,12 +190,10 @@ def _from_snapshot(path: str) -> _SavedMlp:
     return _SavedMlp(layers, mean, std)
 
 
-def _datasets(path: str) -> dict[str, Vector]:
-    """Read an HDF5 file's arrays. Its attributes hold a pickle, so they are left unread."""
-    try:
-        h5py = importlib.import_module("h5py")
-    except ModuleNotFoundError:
-        raise MissingExtra("h5py", "hdf5") from None
+def _read_hdf5(path: str) -> tuple[dict[str, Vector], dict[str, str]]:
+    """Read a snapshot's arrays, and those arguments of its policy that are text."""
+    require_extra("hdf5", "h5py")
+    h5py = importlib.import_module("h5py")
     arrays: dict[str, Vector] = {}
 
     def keep(name: str, item: Any) -> None:
@@ -186,12 +203,17 @@ def _datasets(path: str) -> dict[str, Vector]:
     try:
         with h5py.File(os.path.expanduser(path), "r") as file:
             file.visititems(keep)
+            pickled = bytes(file.attrs.get("args_and_kwargs", b""))
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         cause = os.strerror(number) if (number := getattr(error, "errno", None)) else error
         raise UsageError(
             f"Cannot read the snapshot {path}: {cause}. Check init_from, or copy the file again."
         ) from None
-    return arrays
+    texts = []
+    # Unpickling could run any code. In the opcodes, a key's text is followed by its value's.
+    with suppress(ValueError):
+        texts = [text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)]
+    return arrays, dict(pairwise(texts))
 
 
 def _for_v5(saved: _SavedMlp, size: int) -> _SavedMlp:

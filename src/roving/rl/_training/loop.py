@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import os
 import platform
 import sys
 import time
@@ -13,7 +14,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 
 import numpy as np
 
@@ -26,6 +27,17 @@ Callback = Callable[[Row], object]
 P = TypeVar("P")
 
 _TOTALS = "iteration", "steps", "episodes", "seconds"
+
+
+class RunKeywords(TypedDict, total=False):
+    """The keywords that `rl.train` and `rl.maximize` both take, for type checkers."""
+
+    workers: int | str | None
+    seed: int
+    seconds: float | None
+    until: float | None
+    out: str | os.PathLike[str] | None
+    fresh: bool
 
 
 class Loop(ABC, Generic[P]):

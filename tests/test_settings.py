@@ -7,6 +7,7 @@ import pytest
 
 import roving
 from roving import _config, _init
+from roving._config import sources
 from roving._config.sources import restore
 
 pytestmark = pytest.mark.pure
@@ -51,8 +52,17 @@ def test_a_targets_keys_apply_only_when_it_is_chosen(tmp_path):
     assert load(backend="local") == _config.Settings(lost_after=30.0)
 
 
-def test_pyproject_is_found_from_a_folder_below(tmp_path, monkeypatch):
-    (tmp_path / "pyproject.toml").write_text("[tool.roving]\nlost_after = 3\n")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[tool.roving]\nlost_after = 3",
+        '[ tool . "roving" ]\nlost_after = 3',
+        "[tool]\nroving.lost_after = 3",
+        "tool = { roving = { lost_after = 3 } }",
+    ],
+)
+def test_pyproject_is_found_from_a_folder_below(tmp_path, monkeypatch, text):
+    (tmp_path / "pyproject.toml").write_text(text)
     (tmp_path / "below").mkdir()
     (tmp_path / "below" / "pyproject.toml").write_text("not [ ours")
     monkeypatch.chdir(tmp_path / "below")
@@ -154,7 +164,7 @@ def test_a_plug_ins_options_need_only_plain_annotations(monkeypatch, options):
         return {"grid": options}
 
     def load_grid(**arguments):
-        return _config.load({"backend": "grid", **arguments}, option_types)[0]
+        return sources.load({"backend": "grid", **arguments}, option_types)[0]
 
     monkeypatch.setenv("ROVING_SLOTS", "4")
     settings = load_grid(queue="all.q", share="0.5", exclusive="yes", flags="-l a,b", spool="/s")

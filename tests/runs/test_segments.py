@@ -9,7 +9,6 @@ from test_run_folder import no_file_larger_than, record
 
 from roving import UsageError
 from roving._runs import checkpoints, mirror
-from roving._runs import folder as folder_module
 from roving._runs.mirror import Mirror, MirrorState
 from roving.runs import Checkpoint, RunFolder
 
@@ -37,12 +36,12 @@ def test_a_kill_at_any_write_leaves_a_checkpoint_with_all_its_segments(tmp_path,
         copies.append(moments)
         real(path, content)
 
-    run, copies, real = tmp_path / "run", [], folder_module.write_whole
+    run, copies, real = tmp_path / "run", [], checkpoints.write_whole
     with RunFolder(run, record()) as folder:
         save(folder, 1, 1)
         save(folder, 2, 1, 2)
         with monkeypatch.context() as patch:
-            patch.setattr(folder_module, "write_whole", write_whole)
+            patch.setattr(checkpoints, "write_whole", write_whole)
             save(folder, 3, 3, 4)
     for copy in copies[:3]:
         shutil.rmtree(copy / "attempts")
@@ -62,14 +61,14 @@ def test_a_full_disk_costs_the_new_segments_first(tmp_path, caplog, monkeypatch,
             with no_file_larger_than(20_000):
                 save(folder, 2, 1, 2, size=10_000)
         else:
-            real = folder_module.write_whole
+            real = checkpoints.write_whole
 
             def write_whole(path, content):
                 is_last_straw = "2" in on_disk(tmp_path) and path.parent.name == "checkpoints"
                 with no_file_larger_than(20_000 if is_last_straw else 10**9):
                     real(path, content)
 
-            monkeypatch.setattr(folder_module, "write_whole", write_whole)
+            monkeypatch.setattr(checkpoints, "write_whole", write_whole)
             save(folder, 2, 1, 2, own_size=10_000)
         save(folder, 3, 1, 2, 3)
     (warning,) = caplog.messages

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 
 from roving import _lazy
 
-__all__ = ["Rule", "Settings", "Volume", "load", "read_text"]
+__all__ = ["Rule", "Settings", "Volume", "read_text"]
 
 if TYPE_CHECKING:
     from roving._config.fields import Rule
     from roving._config.files import read_text
     from roving._config.schema import Settings, Volume
-    from roving._config.sources import load
 else:
     # Every worker imports `resources`, and so this package, but reads no settings.
     __getattr__, __dir__ = _lazy.attributes(
@@ -24,6 +23,5 @@ else:
             "roving._config.fields": "Rule",
             "roving._config.files": "read_text",
             "roving._config.schema": "Settings Volume",
-            "roving._config.sources": "load",
         },
     )

@@ -23,10 +23,9 @@ from roving._runs.files import RUNS
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
 from roving._runs.record import read_record
-from roving._runs.tracker import Tracker
+from roving._runs.status import LIVE
+from roving._runs.tracker import Tracker, pause
 from roving.backends import Backend, DriverSpec
-
-LONGEST_PAUSE = 5.0
 
 
 class Predecessor:
@@ -44,7 +43,7 @@ class Predecessor:
         return self._run.summary(thorough=True).state
 
     def is_queued(self) -> bool:
-        """Whether each run that it is to have is with an engine."""
+        """Whether its job, or in a sweep the job of each point, is with an engine."""
         return bool(self._run.entry.job)
 
     def on_engine(self) -> Entry | None:
@@ -71,6 +70,10 @@ class SweepPredecessor:
         folders = (self._folder / name for name in sweep_record.read(self._folder).get("runs", ()))
         return {folder: known.get(str(folder)) for folder in folders}
 
+    def _has_starter(self) -> bool:
+        """Whether a process or a recurring job is there to start its runs."""
+        return sweep_controllers.has_recurring_job(self._folder) or bool(live_holder(self._folder))
+
     def runs(self) -> list[Tracker]:
         return [
             Tracker(entry or lookup.of_folder(str(folder)))
@@ -79,13 +82,10 @@ class SweepPredecessor:
         ]
 
     def state(self) -> str:
-        if sweep_controllers.has_recurring_job(self._folder):
+        if self._has_starter() or sweep_controllers.settle(self._folder):
             return "running"
-        if live_holder(self._folder) or sweep_controllers.settle(self._folder):
-            return "running"
-        runs = self.runs()
-        states = {run.summary().state for run in runs}
-        if states & {"pending", "running"}:
+        states = {run.summary().state for run in self.runs()}
+        if states.intersection(LIVE):
             return "running"
         if state := sweep_record.read(self._folder).get("state"):
             return str(state)
@@ -94,11 +94,9 @@ class SweepPredecessor:
         return "finished" if states == {"finished"} and self.is_queued() else "stopped"
 
     def is_queued(self) -> bool:
-        if live_holder(self._folder) or sweep_record.read(self._folder).get("search"):
+        if self._has_starter() or sweep_controllers.controllers_of(self._folder):
             return False
-        if sweep_controllers.controllers_of(self._folder):
-            return False
-        if sweep_controllers.has_recurring_job(self._folder):
+        if sweep_record.read(self._folder).get("search"):
             return False
         return all(entry or read_record(folder) for folder, entry in self._points().items())
 
@@ -136,9 +134,9 @@ def find(name: str, on: str | None = None, fallback: str | None = None) -> list[
 
 def restore(reference: Entry | str) -> AnyPredecessor:
     """Return the predecessor that has this `reference`, in another process."""
-    return (
-        SweepPredecessor(Path(reference)) if isinstance(reference, str) else Predecessor(reference)
-    )
+    if isinstance(reference, str):
+        return SweepPredecessor(Path(reference))
+    return Predecessor(reference)
 
 
 def _is_sweep(folder: Path) -> bool:
@@ -149,7 +147,7 @@ def survey(predecessors: Iterable[AnyPredecessor]) -> tuple[list[AnyPredecessor]
     """Return those that are still going, and why their followers are cancelled, if they are."""
     going = []
     for predecessor in predecessors:
-        if (state := predecessor.state()) in ("pending", "running"):
+        if (state := predecessor.state()) in LIVE:
             going.append(predecessor)
         elif state != "finished":
             return [], why_cancelled(predecessor.name, state)
@@ -170,20 +168,14 @@ def wait_for(predecessors: Sequence[AnyPredecessor]) -> str:
     return _until_ended(predecessors)
 
 
-def pause(since: float) -> None:
-    """Sleep between two looks: the longer, the longer there has been no news."""
-    time.sleep(min(0.05 + (time.monotonic() - since) / 20, LONGEST_PAUSE))
-
-
 def for_engine(going: Sequence[AnyPredecessor], backend: Backend) -> list[Entry] | None:
     """List the runs that the engine is to wait for, or return None if it cannot."""
     if going and not (backend.drivers.queues and all(each.is_queued() for each in going)):
         return None
     # One that has failed just now is listed too, or nothing would hold its follower back.
     entries = [run.entry for run in runs_of(going) if run.summary().state != "finished"]
-    cluster = index.cluster_of(backend.settings.changed())
-    is_near = all(e.job and index.cluster_of(e.settings) == cluster for e in entries)
-    return entries if is_near else None
+    settings = backend.settings.changed()
+    return entries if all(e.job and e.shares_cluster(settings) for e in entries) else None
 
 
 def following(awaited: Sequence[Entry], entry: Entry, spec: DriverSpec) -> tuple[Entry, DriverSpec]:
@@ -231,7 +223,7 @@ def bring_home(runs: Sequence[Tracker], backend: Backend) -> list[Entry]:
 
 
 def _mounts_volume_of(entry: Entry, backend: Backend) -> bool:
-    is_near = index.cluster_of(entry.settings) == index.cluster_of(backend.settings.changed())
+    is_near = entry.shares_cluster(backend.settings.changed())
     return is_near and entry.volume_source in {each.source for each in backend.settings.volumes}
 
 
@@ -258,9 +250,9 @@ def with_results(
     if backend.storage.is_shared or not ((runs or further) and settings.ship and code):
         return code
     results, volumes = merging.delivered(root), backend.host_folders()
-    include = [*filter(os.path.exists, shipped), *settings.include]
-    if without:  # They may be the ones to write it.
-        include = [*filter(os.path.exists, include)]
+    # The runs that are left out may be the ones to write what is to be included.
+    wanted = filter(os.path.exists, settings.include) if without else settings.include
+    include = [*filter(os.path.exists, shipped), *wanted]
     snapshot = Snapshot(root, include, settings.ship_limit, volumes, results)
     written = merging.delivered(root, {run.entry.id for run in (*runs, *further)})
     if left := [name for name in written if snapshot.skipped.get(name) == PAST_THE_LIMIT]:

@@ -16,7 +16,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from roving._errors import UsageError
-from roving._runs.files import FORMAT, matching, notices, refuse_newer_format, unreadable
+from roving._runs.files import (
+    FORMAT,
+    matching,
+    notices,
+    refuse_newer_format,
+    unreadable,
+    write_whole,
+    writing,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -73,6 +81,13 @@ def encode(checkpoint: Checkpoint) -> bytes:
     assert found is not None
     checksum = hashlib.sha256(blank).hexdigest().encode()
     return blank[: found.start(1)] + checksum + blank[found.end(1) :]
+
+
+def write(path: Path, checkpoint: Checkpoint) -> None:
+    """Write a checkpoint's file whole, and make its folder if need be."""
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+    write_whole(path, encode(checkpoint))
 
 
 def read(path: Path) -> Checkpoint:

@@ -142,9 +142,8 @@ def _read_ready(controller: Tracker) -> list[str] | None:
 
 
 def _last_words(controller: Tracker) -> str:
-    entry = controller.entry
     with contextlib.suppress(RovingError):
-        printed = b"".join(data for _, data in controller.drivers.output(entry.job, False, {}))
+        printed = controller.engines_log(controller.entry.job)
         text = printed.decode(errors="replace") or Run._of(controller).logs()
         lines = text.strip().splitlines()
         return lines[-1] if "Traceback" in text else " ".join(lines[-_LOG_LINES:])

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -116,12 +115,7 @@ class RunFolder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._stop_counting()
             if self._is_withdrawn:
@@ -204,9 +198,8 @@ class RunFolder:
         if new and self._writes_segments:
             try:
                 for name, file in new.items():
-                    file.parent.mkdir(exist_ok=True)
-                    write_whole(file, checkpoints.encode(checkpoint.segments[name]()))
-                write_whole(path, checkpoints.encode(checkpoint))
+                    checkpoints.write(file, checkpoint.segments[name]())
+                checkpoints.write(path, checkpoint)
                 return
             except (OSError, RovingError) as error:
                 self._writes_segments = False
@@ -220,22 +213,17 @@ class RunFolder:
                     getattr(error.__cause__ or error, "strerror", error),
                 )
         kept = {name: read for name, read in checkpoint.segments.items() if name not in new}
-        write_whole(
-            path, checkpoints.encode(Checkpoint(checkpoint.tensors, checkpoint.facts, kept))
-        )
+        checkpoints.write(path, Checkpoint(checkpoint.tensors, checkpoint.facts, kept))
 
     def save_best(self, checkpoint: Checkpoint) -> None:
         """Replace `best.safetensors`. Save a checkpoint first, or the run cannot resume."""
         self._lease.check()
-        write_whole(self.path / BEST, checkpoints.encode(checkpoint))
+        checkpoints.write(self.path / BEST, checkpoint)
 
     def save_snapshot(self, iteration: int, checkpoint: Checkpoint) -> None:
         """Write a snapshot of the policy. Unlike checkpoints, snapshots are all kept."""
         self._lease.check()
-        path = self.path / "snapshots" / f"{iteration:09d}.safetensors"
-        with writing(path):
-            path.parent.mkdir(exist_ok=True)
-            write_whole(path, checkpoints.encode(checkpoint))
+        checkpoints.write(self.path / "snapshots" / f"{iteration:09d}.safetensors", checkpoint)
 
     def rewrite_table(self, text: str) -> None:
         """Replace the table's log, so that it agrees with metrics that have been rewound."""

@@ -5,7 +5,8 @@ import fcntl
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -209,6 +210,12 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
         is_claim = self.is_on_volume and not self.volume_source.startswith("/")
         return f"{self.volume_source}:{self.folder}" if is_claim else self.folder
 
+    def shares_cluster(self, settings: Mapping[str, Any]) -> bool:
+        """Whether these settings, less those at their defaults, lead to its cluster."""
+        keys = "backend", *self.backend_class.cluster_options
+        # As JSON, since a stored tuple has become a list.
+        return all(json.dumps(self.settings.get(k)) == json.dumps(settings.get(k)) for k in keys)
+
     def with_place(self, place: Place, fetch_to: str) -> Self:
         """Return the entry with its files in `place`. `fetch_to` is for a folder elsewhere."""
         return replace(
@@ -242,10 +249,17 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
         return f"roving-{self.name[:40]}-{self.id}"
 
 
+_DECODER = msgspec.json.Decoder(Entry)
+
+
 def entries() -> list[Entry]:
     """List the runs in the index, oldest first."""
-    found = filter(None, (load(path.stem) for path in _folder().glob("*.json")))
-    return sorted(found, key=lambda entry: entry.created)
+    try:
+        with os.scandir(_folder()) as files:
+            found = [_read(file.path) for file in files if file.name.endswith(".json")]
+    except OSError:
+        return []
+    return sorted(filter(None, found), key=lambda entry: entry.created)
 
 
 def of_sweep(folder: Path) -> list[Entry]:
@@ -255,8 +269,13 @@ def of_sweep(folder: Path) -> list[Entry]:
 
 def load(run_id: str) -> Entry | None:
     """Read a run's entry, or return None if it is missing or damaged."""
+    return _read(_path(run_id))
+
+
+def _read(path: str) -> Entry | None:
     try:
-        return msgspec.json.decode((_folder() / f"{run_id}.json").read_bytes(), type=Entry)
+        with open(path, "rb", buffering=0) as file:
+            return _DECODER.decode(file.read())
     except (OSError, msgspec.DecodeError):
         return None
 
@@ -264,21 +283,21 @@ def load(run_id: str) -> Entry | None:
 def save(entry: Entry) -> None:
     """Write a run's entry. A home that cannot be written costs only a notice."""
     try:
-        _folder().mkdir(0o700, parents=True, exist_ok=True)
-        write_whole(_path(entry), msgspec.json.format(msgspec.json.encode(entry)))
+        _make_folder()
+        write_whole(Path(_path(entry.id)), msgspec.json.format(msgspec.json.encode(entry)))
     except (OSError, RovingError):
         notice(f"Cannot write in {_folder()}, so `roving ls` will miss this run. Set ROVING_HOME.")
 
 
 def forget(entry: Entry) -> None:
-    _path(entry).unlink(missing_ok=True)
-    for suffix in (".lock", ".followers"):
-        _path(entry).with_suffix(suffix).unlink(missing_ok=True)
+    """Drop a run from the index."""
+    for kind in ("json", "lock", "followers"):
+        Path(_path(entry.id, kind)).unlink(missing_ok=True)
 
 
-def retire(predecessors: Sequence[Entry]) -> None:
+def retire(replaced: Sequence[Entry]) -> None:
     """Drop runs from the index, but for those that have files to be fetched."""
-    for earlier in filter(None, (load(entry.id) for entry in predecessors)):
+    for earlier in filter(None, (load(entry.id) for entry in replaced)):
         if not earlier.needs_fetch:
             forget(earlier)
         elif earlier.is_only_in_job or earlier.sweep:  # Its folder here is now another's.
@@ -287,19 +306,22 @@ def retire(predecessors: Sequence[Entry]) -> None:
             save(replace(earlier, local=aside, home=home))
 
 
-def add_follower(run_id: str, follower: str) -> None:
-    """Note that a run waits for another, in a file apart, so that no writer of entries loses it."""
-    if load(run_id):
-        with contextlib.suppress(OSError), (_folder() / f"{run_id}.followers").open("a") as file:
-            file.write(f"{follower}\n")
+def add_followers(new: Iterable[Entry]) -> None:
+    """Note whom these runs wait for, in files apart, so that no writer of entries loses it."""
+    lines = defaultdict(list)
+    for entry in new:
+        for run_id in {*entry.after, *entry.holds}:
+            lines[run_id].append(f"{entry.id}\n")
+    for run_id in filter(load, lines):
+        with contextlib.suppress(OSError), open(_path(run_id, "followers"), "a") as file:
+            file.write("".join(lines[run_id]))
 
 
 def followers(entry: Entry) -> list[Entry]:
     """List the runs that were left to wait for this one."""
     try:
-        return [
-            *filter(None, map(load, _path(entry).with_suffix(".followers").read_text().split()))
-        ]
+        with open(_path(entry.id, "followers")) as file:
+            return [*filter(None, map(load, file.read().split()))]
     except OSError:
         return []
 
@@ -307,11 +329,11 @@ def followers(entry: Entry) -> list[Entry]:
 @contextlib.contextmanager
 def holding_waiter(name: str) -> Iterator[int]:
     """Give a descriptor for a waiter's errors. The waiter lives for as long as that is open."""
-    path = _folder() / f"{name}.waiter"
+    path = _path(name, "waiter")
     with contextlib.ExitStack() as held:
         try:
-            _folder().mkdir(0o700, parents=True, exist_ok=True)
-            fcntl.flock(file := held.enter_context(path.open("ab")), fcntl.LOCK_EX)
+            _make_folder()
+            fcntl.flock(file := held.enter_context(open(path, "ab")), fcntl.LOCK_EX)
         except OSError as error:
             raise RovingError(
                 f"A run can wait for its turn only if it is recorded, and {path} cannot be written "
@@ -323,7 +345,7 @@ def holding_waiter(name: str) -> Iterator[int]:
 def last_words_of_waiter(name: str) -> str | None:
     """Return the last line that a waiter printed, or None if it lives."""
     try:
-        with (_folder() / f"{name}.waiter").open(errors="replace") as file:
+        with open(_path(name, "waiter"), errors="replace") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             return file.read().strip().rpartition("\n")[2]
     except BlockingIOError:
@@ -333,57 +355,50 @@ def last_words_of_waiter(name: str) -> str | None:
 
 
 def forget_waiter(name: str) -> None:
-    (_folder() / f"{name}.waiter").unlink(missing_ok=True)
+    Path(_path(name, "waiter")).unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def fetching(entry: Entry) -> Iterator[None]:
+def fetching(entry: Entry) -> contextlib.AbstractContextManager[None]:
     """Hold back other terminals from fetching this run's files, or making or removing its job."""
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):  # Without a home, no other terminal knows of it.
-            file = held.enter_context(_path(entry).with_suffix(".lock").open("a"))
-            fcntl.flock(file, fcntl.LOCK_EX)
-            held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A fork may have it open too.
-        yield
+    return _locking([_path(entry.id, "lock")])
 
 
-@contextlib.contextmanager
-def reserving(entry: Entry) -> Iterator[None]:
+def reserving(entry: Entry) -> contextlib.AbstractContextManager[None]:
     """Hold back other submissions of this name or folder, until this one is in the index."""
     keys = entry.name, entry.local, entry.folder
+    numbers = sorted({zlib.crc32(os.fsencode(key)) % _LOCKS for key in keys})
+    return _locking([f"{_folder()}/.lock-{number}" for number in numbers])
+
+
+@contextlib.contextmanager
+def _locking(paths: Iterable[str]) -> Iterator[None]:
     with contextlib.ExitStack() as held:
-        # Without a home, or without locks in it, a run must still start.
+        # Without a home, or without locks in it, a run must still start and be fetched.
         with contextlib.suppress(OSError):
-            _folder().mkdir(0o700, parents=True, exist_ok=True)
-            for number in sorted({zlib.crc32(os.fsencode(key)) % _LOCKS for key in keys}):
-                file = held.enter_context((_folder() / f".lock-{number}").open("a"))
-                fcntl.flock(file, fcntl.LOCK_EX)
+            _make_folder()
+            for path in paths:
+                fcntl.flock(file := held.enter_context(open(path, "a")), fcntl.LOCK_EX)
                 held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A fork may have it open too.
         yield
 
 
-def cluster_of(settings: Mapping[str, Any]) -> str:
-    """Return what tells one cluster from another, given the settings that are not at defaults."""
-    name = settings.get("backend", Settings().backend)
-    return json.dumps([name, *map(settings.get, backends.find(name).cluster_options)])
-
-
 def sharing_folder_with(new: Entry) -> list[Entry]:
     """List the other runs that have the same run folder, here or on a cluster's volume."""
-    keys = ("backend", *new.backend_class.cluster_options) if new.is_on_remote_volume else ()
-
-    def place(entry: Entry) -> object:
-        if not entry.is_on_remote_volume:
-            return entry.local or entry.id
-        cluster = [json.dumps(entry.settings.get(key)) for key in keys]
-        return cluster, entry.volume, entry.folder
-
-    return [entry for entry in entries() if entry.id != new.id and place(entry) == place(new)]
+    is_remote = new.is_on_remote_volume
+    others = [e for e in entries() if e.id != new.id and e.is_on_remote_volume == is_remote]
+    if not is_remote:
+        return [entry for entry in others if entry.local and entry.local == new.local]
+    alike = (e for e in others if (e.volume, e.folder) == (new.volume, new.folder))
+    return [entry for entry in alike if new.shares_cluster(entry.settings)]
 
 
-def _folder() -> Path:
-    return Path(home(), "runs")
+def _folder() -> str:
+    return os.path.join(home(), "runs")
 
 
-def _path(entry: Entry) -> Path:
-    return _folder() / f"{entry.id}.json"
+def _make_folder() -> None:
+    os.makedirs(_folder(), 0o700, exist_ok=True)
+
+
+def _path(name: str, kind: str = "json") -> str:
+    return os.path.join(_folder(), f"{name}.{kind}")

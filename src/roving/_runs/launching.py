@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from roving._bundle.merging import first_few
 from roving._errors import QueueFull
 from roving._messages import inform, notice
-from roving._runs import chains, following, index, waiter
+from roving._runs import chains, index, remote_waiter, waiter
 from roving._runs.controller import CannotControl
 from roving._runs.index import Ending, Entry
 from roving._runs.run import Run
@@ -36,7 +36,7 @@ def launch(submission: Submission, command: list[str], files: Mapping[str, bytes
 def launch_all(
     submission: Submission, runs: Sequence[Unsent], at_once: int, what: str
 ) -> list[Run]:
-    """Do the same for the runs of a prepared submission, which are known to the user as `what`."""
+    """Submit or print the runs of a prepared submission. Messages call them `what`."""
     if submission.settings.dry_run:
         print(_render(submission, runs, at_once))
         entries = [each.with_place(Place(each.folder, here=each.local), "") for each, _ in runs]
@@ -60,22 +60,27 @@ def _send(submission: Submission, runs: Sequence[Unsent], at_once: int) -> list[
     runs = [(replace(entry, after=names), spec) for entry, spec in runs]
     going, why = chains.survey(predecessors)
     if why:
-        return [waiter.save(waiter.never_started(e, Ending("cancelled", why))) for e, _ in runs]
+        cancelled = [waiter.never_started(entry, Ending("cancelled", why)) for entry, _ in runs]
+        for entry in cancelled:
+            index.save(entry)
+        return cancelled
     if (awaited := chains.for_engine(going, backend)) is not None:
         finished = [each for each in predecessors if each not in going]
         runs = waiter.for_their_turn(runs, finished, awaited, backend)
-    elif len(runs) == 1 and following.is_on_cluster_of(going, backend):
+    elif len(runs) == 1 and remote_waiter.is_on_cluster_of(going, backend):
         try:
-            return [following.leave(submission, *runs[0])]
+            return [remote_waiter.leave(submission, *runs[0])]
         except CannotControl as error:
             if (latest := index.load(runs[0][0].id)) and latest.ending:  # As by `roving stop`.
                 return [latest]
             inform(f"{backend.settings.target} cannot start this run by itself. {error}")
+    index.add_followers(entry for entry, _ in runs)
     sent: list[Entry] = []
     with DeferredSignals():  # A job that the engine has taken must get into the index.
         try:
             if awaited is not None:
-                waiter.submit(runs, backend, at_once, [], sent.append)
+                for entry in waiter.submit(runs, backend, at_once, []):
+                    sent.append(entry)  # One by one, since the queue may fill up midway.
         except QueueFull:
             if len(runs) == 1:
                 raise

@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from roving import _init, backends
 from roving._config import Settings
@@ -18,26 +19,39 @@ from roving._runs.index import Entry
 from roving.backends import Backend
 
 
-def find_all(
-    run: str | os.PathLike[str], on: str | None = None, fallback: str | None = None
-) -> list[Entry]:
+def find_all(run: str, on: str | None = None, fallback: str | None = None) -> list[Entry]:
     """Find the runs of the array that has this name or folder, or else one run as `find` does."""
     return array(run, on) or [find(run, on, fallback)]
 
 
-def array(name: str | os.PathLike[str], on: str | None) -> list[Entry]:
+def array(name: str, on: str | None) -> list[Entry]:
     """List the runs of the array that has this name or folder, unless a run is meant."""
-    known = [entry for entry in index.entries() if on in (None, entry.target)]
-    folder = os.path.abspath(as_path("run", name))
-
-    def top_folder(entry: Entry) -> str:
-        return os.path.dirname(entry.local) if entry.array else entry.local
-
-    named = [e for e in known if str(name) == (e.array or e.name) or top_folder(e) == folder]
-    here = [entry for entry in named if Path(top_folder(entry)).parent == RUNS.absolute()]
-    if not (found := here or named) or not found[-1].array:
+    known = _submitted_to(on)
+    if not any(entry.array for entry in known):
         return []
-    return [each for each in found if each.array and top_folder(each) == top_folder(found[-1])]
+    folders = {e.id: os.path.dirname(e.local) if e.array else e.local for e in known}
+    wholes = [replace(e, name=e.array or e.name, id="", local=folders[e.id]) for e in known]
+    meant = _meant(name, wholes)
+    return [e for e in known if meant and meant.array and e.array and folders[e.id] == meant.local]
+
+
+def _submitted_to(on: str | None) -> list[Entry]:
+    return [entry for entry in index.entries() if on in (None, entry.target)]
+
+
+def _folders_for(run: str | os.PathLike[str]) -> list[str]:
+    given = as_path("run", run)
+    return [os.path.abspath(path) for path in (given, RUNS / given)]
+
+
+def _meant(run: str | os.PathLike[str], known: Sequence[Entry]) -> Entry | None:
+    """Choose the latest entry that has this name or id, or else this folder."""
+    folders = _folders_for(run)
+    named = [entry for entry in known if str(run) in (entry.name, entry.id)]
+    # A name is often used in several projects, and this one's is meant.
+    here = [entry for entry in named if Path(entry.local).parent == RUNS.absolute()]
+    found = here or named or [entry for entry in known if entry.local in folders]
+    return found[-1] if found else None
 
 
 def find(run: str | os.PathLike[str], on: str | None = None, fallback: str | None = None) -> Entry:
@@ -45,20 +59,15 @@ def find(run: str | os.PathLike[str], on: str | None = None, fallback: str | Non
 
     With no target `on`, the engine is that of `fallback`.
     """
-    given = as_path("run", run)
-    known = [entry for entry in index.entries() if on in (None, entry.target)]
-    folders = [os.path.abspath(path) for path in (given, RUNS / given)]
-    named = [entry for entry in known if str(run) in (entry.name, entry.id)]
-    # A name is often used in several projects, and this one's is meant.
-    here = [entry for entry in named if Path(entry.local).parent == RUNS.absolute()]
-    if found := here or named or [entry for entry in known if entry.local in folders]:
-        return found[-1]
+    known = _submitted_to(on)
+    if meant := _meant(run, known):
+        return meant
     if member := next((entry for entry in known if str(run) in (entry.sweep, entry.array)), None):
         kind = "a sweep" if member.sweep else "an array"
         raise UsageError(
             f"{run} is {kind}. Name one of its runs, such as {member.name}: see `roving ls`."
         )
-    for folder in folders:
+    for folder in _folders_for(run):
         files = f"{folder}/run.json", f"{folder}/metrics.jsonl"
         if not on and any(map(os.path.exists, files)):
             return of_folder(folder)
@@ -114,7 +123,7 @@ def known_to(backend: Backend, target: str | None) -> list[Entry]:
         changes = {"job": job, "is_foreign": True, "local": local, "settings": settings}
         if entry.has_changes_away:  # Its submitter's working folder is not ours to write in.
             changes |= {"home": os.path.join(local, "files"), "packed": time.time()}
-        found.append(msgspec.structs.replace(entry, **changes, target=target or entry.target))
+        found.append(replace(entry, **changes, target=target or entry.target))
     return sorted(found, key=lambda entry: entry.created)
 
 
@@ -149,5 +158,6 @@ def backend_of(entry: Entry) -> Backend:
 def free_folder(wanted: Path, run_id: str) -> str:
     """Choose a folder to fetch a run to, in which its files will not mix with another's."""
     is_taken = wanted.exists() and (not wanted.is_dir() or any(wanted.iterdir()))
-    is_taken |= any(e.local == os.path.abspath(wanted) and e.id != run_id for e in index.entries())
-    return os.path.abspath(f"{wanted}-{run_id}" if is_taken else wanted)
+    path = os.path.abspath(wanted)
+    is_taken |= any(entry.local == path and entry.id != run_id for entry in index.entries())
+    return f"{path}-{run_id}" if is_taken else path

@@ -5,7 +5,6 @@ may be all that is left of a run, so it can be resumed from at every moment, and
 same name never overwrites it.
 """
 
-import json
 import os
 import re
 import signal
@@ -24,7 +23,7 @@ from roving._runner import disk
 from roving._runs import checkpoints
 from roving._runs.checkpoints import is_segment
 from roving._runs.files import write_whole
-from roving._runs.lease import attempts
+from roving._runs.lease import LeaseHolder, attempts
 from roving._runs.record import Record, differences, read_record
 from roving._variables import RUN_DIR, WORK_DIR
 
@@ -174,8 +173,8 @@ class Mirror:
         files = attempts(self._folder)
         if files and (name := f"attempts/{files[-1].name}") not in copied:
             # Write it as a lease that has run out, so that the copy can be resumed at once.
-            nobody = {"host": "", "pid": 0, "pid_namespace": "", "process_started": 0}
-            self._write(name, json.dumps({**nobody, "expires": 0}).encode())
+            nobody = LeaseHolder(host="", pid=0, pid_namespace="", process_started=0, expires=0)
+            self._write(name, msgspec.json.encode(nobody))
             copied[name] = []
 
     def _files(self) -> Iterator[tuple[str, list[int]]]:

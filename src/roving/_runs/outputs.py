@@ -21,7 +21,7 @@ from roving._runs.checkpoints import is_segment, unneeded_segments
 from roving._runs.files import writing
 from roving._runs.index import Entry
 from roving._runs.record import read_record
-from roving.backends import DriverJobs, Files, Gone, NotThere, Storage
+from roving.backends import Files, Gone, NotThere, Storage
 
 OUTPUT = "output-*.log"
 _SCRATCH = ".fetching-"
@@ -181,9 +181,9 @@ def _repeat_deletions(
         )
 
 
-def keep_engines_log(entry: Entry, drivers: DriverJobs) -> None:
+def keep_log(entry: Entry, output: bytes) -> None:
     """Save what a job printed before it had a run folder, which says why it got no further."""
-    if output := b"".join(data for _, data in drivers.output(entry.job, False, {})):
+    if output:
         path = Path(entry.local, "logs", run_record.LOG_NAME.format(count_logs(entry.local) + 1))
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ from roving._runner import exec_helper, run_record, usage
 from roving._runs import call, lookup, outputs
 from roving._runs.files import RUNS, writing
 from roving._runs.index import Ending, Entry
-from roving._runs.status import RunStatus
+from roving._runs.status import LIVE, RunStatus
 from roving._runs.tracker import Tracker
 from roving.backends import _remote_commands as remote_commands
 from roving.backends import storage_session
@@ -113,8 +113,7 @@ def _stored_hours(run: Tracker, state: str) -> dict[str, float]:
     entry = run.entry
     if entry.has_folder_here or entry.is_fetched:
         return usage.hours_in(entry.local, _whose_hours(entry))
-    has_ended = state not in ("pending", "running")
-    if entry.hours is None and has_ended and entry.keeps_folder and not entry.is_lost:
+    if entry.hours is None and state not in LIVE and entry.keeps_folder and not entry.is_lost:
         with contextlib.suppress(RovingError), run.reading(usage.FOLDER) as accounts:
             run.update(hours=usage.hours_in(str(accounts.parents[1]), _whose_hours(entry)))
     return run.entry.hours or {}

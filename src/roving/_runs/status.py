@@ -9,6 +9,8 @@ from roving._runs.record import Record
 from roving.backends import JobStatus
 
 OUT_OF_MEMORY = "Its job was OOMKilled"
+LIVE = "pending", "running"
+"""The states of a run that has not ended."""
 UNKNOWN = Ending("ended", "Its job is gone.")
 
 

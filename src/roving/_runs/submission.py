@@ -21,7 +21,7 @@ from roving import _variables
 from roving._bundle import credentials
 from roving._bundle.bundle import Bundle
 from roving._bundle.library import as_zip
-from roving._config import Settings, Volume
+from roving._config import Settings
 from roving._config.sources import as_variables
 from roving._cpus import arithmetic_variables
 from roving._errors import RovingError, UsageError
@@ -53,12 +53,6 @@ def choose_name(settings: Settings, drivers: DriverJobs, default: str) -> str:
         )
     refuse_as_name(name)
     return name
-
-
-def place(entry: Entry, storage: Storage, wanted: Path, volumes: Sequence[Volume]) -> Entry:
-    """Return the entry with the place of its files, and the folder that a fetch would use."""
-    chosen = storage.place(entry.name, entry.id, wanted, volumes)
-    return entry.with_place(chosen, os.path.abspath(RUNS / entry.name if chosen.volume else wanted))
 
 
 def in_words(seconds: float) -> str:
@@ -201,9 +195,8 @@ class Submission:
         place = os.path.abspath(folder)
         command = ["roving", *sys.argv[1:]]
         self.entry = replace(self.entry, name=name, folder=place, local=place, command=command)
-        os.environ.pop(
-            _variables.START, None
-        )  # Any job runner above this process is another run's.
+        # Any job runner above this process is another run's.
+        os.environ.pop(_variables.START, None)
         os.environ.update(self._for_driver() | self.variables)
         self.register(self._local_drivers.this_process())
 
@@ -327,21 +320,21 @@ class Submission:
             unneeded.add("volume")
         return {key: value for key, value in self.settings.changed().items() if key not in unneeded}
 
-    def register(self, job: str, predecessors: Sequence[Entry] | None = None) -> Tracker:
+    def register(self, job: str, replaced: Sequence[Entry] | None = None) -> Tracker:
         """Record the job in the index, in place of the runs that had its folder."""
         self.entry = replace(self.entry, job=job)
-        if predecessors is None:
-            predecessors = index.sharing_folder_with(self.entry)
-        index.retire(predecessors)
+        index.retire(index.sharing_folder_with(self.entry) if replaced is None else replaced)
         index.save(self.entry)
         return Tracker(self.entry, self.backend)
 
     def _place(self, name: str, run_id: str, wanted: Path) -> Entry:
+        """Make a run's entry, with the place of its files and the folder that a fetch would use."""
         target = self.settings.target
         entry = Entry(name=name, id=run_id, created=time.time(), command=[], target=target)
         # Where only the workers are elsewhere, the volumes are theirs.
         are_ours = self.backend.isolated or not self.targets.workers.isolated
-        entry = place(entry, self.storage, wanted, self.settings.volumes if are_ours else [])
+        place = self.storage.place(name, run_id, wanted, self.settings.volumes if are_ours else [])
+        entry = entry.with_place(place, os.path.abspath(RUNS / name if place.volume else wanted))
         return entry.without_changes_away() if self.settings.discard else entry
 
     def _for_driver(self) -> dict[str, str]:
@@ -430,17 +423,17 @@ def goes_on_here(new: Entry) -> bool:
     """Whether a job with no volume is to be given the run folder that is here under its name."""
     if not new.is_only_in_job:
         return False
-    for earlier in index.sharing_folder_with(new):
+    for earlier in (sharing := index.sharing_folder_with(new)):
         if earlier.is_only_in_job and earlier.needs_fetch and not Tracker(earlier).is_live():
             raise UsageError(
                 f"The files of the last {earlier.name} are not here yet. Get them with `roving "
                 f"fetch {earlier.id}`, or give them up with `roving clean --discard {earlier.id}`."
             )
-    return read_record(Path(new.local)) is not None or bool(index.sharing_folder_with(new))
+    return read_record(Path(new.local)) is not None or bool(sharing)
 
 
 def with_folder_here(new: Entry) -> Entry:
-    """Choose where a new run's folder is fetched to: where its predecessor's was, or a free one."""
+    """Choose where a new run's folder is fetched to: where the last one's was, or a free one."""
     earlier = [entry for entry in index.sharing_folder_with(new) if entry.is_on_volume]
     if earlier and not lookup.is_used_here(earlier[-1]):
         return replace(new, local=earlier[-1].local)

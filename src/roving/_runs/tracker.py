@@ -30,13 +30,13 @@ from roving._runs.files import writing
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
 from roving._runs.record import Record, read_metrics, read_record
-from roving._runs.status import OUT_OF_MEMORY, UNKNOWN, RunStatus, judge, judge_stop
+from roving._runs.status import LIVE, OUT_OF_MEMORY, UNKNOWN, RunStatus, judge, judge_stop
 from roving.backends import Backend, DriverJobs, Gone, JobStatus, NotThere, storage_session
 from roving.backends import _remote_commands as remote_commands
 
 SECONDS_OF_OUTAGE = 120
 _SECONDS_QUEUED = 7 * 86400.0
-_LONGEST_PAUSE = 5.0
+LONGEST_PAUSE = 5.0
 _STOPPING_AT_ONCE = 16
 _WAITS = "it waits for"
 CANCELLED = 3
@@ -48,12 +48,9 @@ def waits_for(names: Sequence[str]) -> str:
     return f"{_WAITS} {first_few(list(names)) or 'its turn'}"
 
 
-def _is_pending(status: JobStatus | None) -> bool:
-    return bool(status and status.state == "pending")
-
-
-def _has_started(entry: Entry) -> bool:
-    return os.path.exists(run_record.mark_of(entry.local, entry.id))
+def pause(since: float, most: float = LONGEST_PAUSE) -> None:
+    """Sleep between two looks at a job: the longer, the longer there has been no news."""
+    time.sleep(min(0.05 + (time.monotonic() - since) / 20, LONGEST_PAUSE, most))
 
 
 class Tracker:
@@ -98,10 +95,21 @@ class Tracker:
             return contextlib.nullcontext(Path(self.entry.local, name))
         return outputs.reading(self.entry, self.backend.storage, name)
 
+    def _read_record(self) -> Record | None:
+        with self.reading("run.json") as path:
+            return read_record(path.parent)
+
+    def engines_log(self, job: str) -> bytes:
+        """Return all that the engine has kept of a job's output."""
+        return b"".join(data for _, data in self.drivers.output(job, False, {}))
+
     def job_status(self) -> JobStatus | None:
         """Ask the engine about the run's job. One that follows others may not have a job yet."""
         status = self._own_status()
         if not (self.entry.after and status and status.state == "pending" and not status.restarts):
+            return status
+        if self.entry.array and not (self.entry.job or self.entry.controller):
+            # Its waiter looks once for the whole array, where each run would look for itself.
             return status
         going, why = self._survey_predecessors()
         if why:
@@ -130,8 +138,7 @@ class Tracker:
             return waiting
         if self._take_over_from_controller(has_submitted=status.exit_status == 0):
             return None
-        output = b"".join(data for _, data in self.drivers.output(job, False, {}))
-        said = output.decode(errors="replace").strip().rpartition("\n")[2]
+        said = self.engines_log(job).decode(errors="replace").strip().rpartition("\n")[2]
         if status.exit_status == CANCELLED:
             self._cancel(Ending("cancelled", self._survey_predecessors()[1] or said))
             return None
@@ -182,12 +189,13 @@ class Tracker:
         return any(run.summary().state == "pending" for run in followers)
 
     def is_live(self) -> bool:
-        return self.summary().state in ("pending", "running")
+        return self.summary().state in LIVE
 
     def is_held(self) -> bool:
         """Whether the controller of a follower has yet to read its files from the engine."""
         followers = (Tracker(e) for e in index.followers(self.entry) if self.entry.id in e.holds)
-        return any(run.is_waiting() and _is_pending(run._status_of_wait()) for run in followers)
+        waits = (run._status_of_wait() for run in followers if run.is_waiting())
+        return any(status and status.state == "pending" for status in waits)
 
     def _conclude_held(self) -> None:
         """Conclude the runs that its controller read. Their files must come home before its own."""
@@ -216,16 +224,15 @@ class Tracker:
             self._collect_workspace()
         if entry.was_asked_to_stop:
             return self._ending_after_stop(thorough and entry.is_on_volume)
-        has_waited = entry.after and not (entry.job and _has_started(entry))
-        if has_waited and (why := self._survey_predecessors()[1]):
+        has_started = entry.job and os.path.exists(run_record.mark_of(entry.local, entry.id))
+        if not has_started and (why := self._survey_predecessors()[1]):
             return self._cancel(Ending("cancelled", why))
         if entry.is_waiting and status:
             return self._cancel(judge(status, None))
         needs_record = not status or (status.exit_status is None and not status.never_ran)
         if entry.has_folder_here or (thorough and entry.is_on_volume and needs_record):
-            with self.reading("run.json") as path:
-                record = read_record(path.parent)
-        if self._has_not_started() or self._is_anothers(record):
+            record = self._read_record()
+        if self._is_anothers(record):
             record = None
         ending = judge(status, record)
         if status and status.never_ran:
@@ -239,8 +246,7 @@ class Tracker:
         entry, record = self.entry, None
         if not entry.has_no_files and (entry.has_folder_here or (thorough and entry.folder)):
             try:
-                with self.reading("run.json") as path:
-                    record = read_record(path.parent)
+                record = self._read_record()
             except Gone:
                 pass
             except RovingError as error:
@@ -261,17 +267,16 @@ class Tracker:
                 for text in collecting.collect(self.entry.local):
                     notice(f"{self.name}: {text}")
 
-    def _has_not_started(self) -> bool:
-        """Whether its folder, which a predecessor had, shows no start since."""
-        entry = self.entry
-        is_reused = entry.has_folder_here and bool(entry.earlier_logs)
-        return is_reused and outputs.count_logs(entry.local) == entry.earlier_logs
-
     def _is_anothers(self, record: Record | None) -> bool:
-        """A training is one run through all of its submissions."""
-        if not (record and record.submission and self.entry.id) or record.algorithm:
+        """Whether its folder, which has this record, still shows an earlier run, or a later one."""
+        entry = self.entry
+        is_reused = entry.has_folder_here and entry.earlier_logs
+        if is_reused and outputs.count_logs(entry.local) == entry.earlier_logs:
+            return True  # Nothing has started there since it was submitted.
+        # A training is one run through all of its submissions.
+        if not (record and record.submission and entry.id) or record.algorithm:
             return False
-        return record.submission != self.entry.id
+        return record.submission != entry.id
 
     def owns_metrics(self, record: Record | None) -> bool:
         """Whether the metrics beside this record are its own. Until it starts, they are not."""
@@ -279,7 +284,7 @@ class Tracker:
             return True
         if self.entry.ending and self.entry.ending.state == "finished":
             return True
-        return not (self._has_not_started() or self._is_anothers(record))
+        return not self._is_anothers(record)
 
     def metrics(self) -> list[dict[str, Any]]:
         """Read the metrics that this submission has logged."""
@@ -289,8 +294,7 @@ class Tracker:
             if path := next(aside, None):  # A successor has the folder.
                 return read_metrics(path)
         if (entry.has_folder_here or entry.is_on_volume) and not entry.is_training:
-            with self.reading("run.json") as path:
-                record = read_record(path.parent)
+            record = self._read_record()
         if not self.owns_metrics(record):
             return []
         with self.reading("metrics.jsonl") as path:
@@ -326,7 +330,7 @@ class Tracker:
             left = math.inf if timeout is None else began + timeout - time.monotonic()
             if left <= 0:
                 raise TimeoutError(f"{self.name} is still {status.state} after {timeout:g} s.")
-            time.sleep(min(0.05 + (time.monotonic() - last_news) / 20, _LONGEST_PAUSE, left))
+            pause(last_news, left)
 
     def _poll_through_outages(self) -> JobStatus | None:
         deadline = time.monotonic() + SECONDS_OF_OUTAGE
@@ -338,7 +342,7 @@ class Tracker:
                     advice = f"It may be going on: try `roving logs -f {self.name}` later."
                     raise Unreachable(f"{error} {advice}") from None
                 notice(f"{error} Waiting for it.")
-                time.sleep(_LONGEST_PAUSE)
+                time.sleep(LONGEST_PAUSE)
 
     def wait(self, timeout: float | None = None) -> Ending:
         """Wait for the run's end, and conclude it."""
@@ -406,12 +410,8 @@ class Tracker:
     def _alone(self) -> Iterator[None]:
         """Within this block, no other thread or terminal fetches or removes this run."""
         self._conclude_held()
-        with (
-            self._concluding,
-            contextlib.nullcontext()
-            if self.entry.has_everything_here
-            else index.fetching(self.entry),
-        ):
+        is_here = self.entry.has_everything_here
+        with self._concluding, contextlib.nullcontext() if is_here else index.fetching(self.entry):
             self._refresh()
             with storage_session():
                 yield
@@ -464,12 +464,12 @@ class Tracker:
     def _conclude(self) -> Ending:
         self._bring_home()
         status, entry = self.summary(thorough=True), self.entry
-        is_over = status.state not in ("pending", "running")
         self._record_lack_of_memory()
+        down = entry.settings.get("down")
         # Of an image's own command, the engine's log is all that there is.
-        if is_over and not entry.has_files_away and (entry.folder or entry.settings.get("down")):
+        if status.state not in LIVE and not entry.has_files_away and (entry.folder or down):
             self._remove()
-        if entry.settings.get("down"):
+        if down:
             self.drivers.remove_leftovers()
         return Ending(status.state, status.reason, status.exit_status)
 
@@ -504,7 +504,7 @@ class Tracker:
                 try:
                     self._fetch_folder(self.entry.local, is_final=True)
                 except NotThere:  # It ended before it had one.
-                    outputs.keep_engines_log(self.entry, self.drivers)
+                    outputs.keep_log(self.entry, self.engines_log(self.entry.job))
                     self._change(lambda entry: entry.with_folder_fetched(entry.local))
             limit = self.entry.settings.get("fetch_limit", Settings().fetch_limit)
             self._fetch_changes(True, limit)

@@ -23,6 +23,7 @@ from roving._runs.tracker import Tracker
 from roving.backends import Backend
 
 _OF_EITHER = "up", "down"
+_NEED_A_COMMAND = {"mirror", "time", "include", "out", "requeue", "signal"}
 
 
 def refuse_what_cannot_be(options: Mapping[str, Any], targets: Targets) -> None:
@@ -65,14 +66,7 @@ def refuse_without_a_command(backend: Backend) -> None:
     settings = backend.settings
     if backend.storage.is_shared or not backend.has_images:
         raise UsageError("Give a command, as in `roving run -- python train.py`.")
-    if idle := settings.changed().keys() & {
-        "mirror",
-        "time",
-        "include",
-        "out",
-        "requeue",
-        "signal",
-    }:
+    if idle := settings.changed().keys() & _NEED_A_COMMAND:
         raise UsageError(f"{min(idle)} needs a command. With none, the image runs as it is.")
     if not settings.image and not os.path.exists("Dockerfile"):
         raise UsageError("Give a command, or an --image or a Dockerfile that has its own.")
@@ -101,9 +95,8 @@ def refuse_name_of_sweep(new: index.Entry) -> None:
         return  # It has the name already, and is resuming.
     refuse_folder_of_sweep(RUNS / new.name)
     projects = RUNS.absolute(), Path.cwd(), Path(new.local).parent
-    for entry in index.entries():
-        sweep = Path(entry.local).parent
-        if entry.sweep == new.name and sweep.parent in projects and sweep.exists():
+    for sweep in (Path(e.local).parent for e in index.entries() if e.sweep == new.name):
+        if sweep.parent in projects and sweep.exists():
             raise UsageError(f"{new.name} is the name of the sweep in {sweep}. Choose another.")
 
 

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -26,7 +26,7 @@ from roving._errors import QueueFull, RovingError, Unreachable
 from roving._interpreter import python_command
 from roving._runs import chains, index
 from roving._runs.index import Ending, Entry
-from roving._runs.tracker import Tracker, waits_for
+from roving._runs.tracker import LONGEST_PAUSE, Tracker, pause, waits_for
 from roving.backends import Backend, DriverSpec, Settings
 
 _SECONDS_AFTER_REFUSAL = 20.0
@@ -64,31 +64,23 @@ def for_their_turn(
 
 
 def submit(
-    runs: Sequence[Unsent],
-    backend: Backend,
-    at_once: int,
-    going: Sequence[Entry],
-    on_sent: Callable[[Entry], object],
-) -> None:
-    """Submit the first of these runs, as many as there is room for."""
+    runs: Sequence[Unsent], backend: Backend, at_once: int, going: Sequence[Entry]
+) -> Iterator[Entry]:
+    """Submit the first of these runs, as many as there is room for, and yield their entries."""
     drivers = backend.drivers
     if drivers.queues and runs[0][1].slot is not None:
         jobs = drivers.submit_all([spec for _, spec in runs], at_once, [e.job for e in going])
         for (entry, _), job in zip(runs, jobs, strict=False):
-            on_sent(save(replace(entry, job=job)))
+            index.save(sent := replace(entry, job=job))
+            yield sent
         return
     taken = {entry.slot for entry in going}
     free = (slot for slot in itertools.count() if slot not in taken)
     for entry, spec in runs[: at_once - len(going)]:
         slot = None if spec.slot is None else next(free)
-        on_sent(save(replace(entry, job=drivers.submit(spec._replace(slot=slot)), slot=slot)))
-
-
-def save(entry: Entry) -> Entry:
-    index.save(entry)
-    for predecessor in {*entry.after, *entry.holds}:
-        index.add_follower(predecessor, entry.id)
-    return entry
+        job = drivers.submit(spec._replace(slot=slot))
+        index.save(sent := replace(entry, job=job, slot=slot))
+        yield sent
 
 
 def never_started(entry: Entry, ending: Ending) -> Entry:
@@ -108,7 +100,9 @@ def leave(orders: Orders, going: Sequence[chains.AnyPredecessor]) -> list[Entry]
         )
     threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
     waiting = waits_for([each.name for each in going])
-    entries = [save(replace(entry, waiter=name, waiting=waiting)) for entry, _ in orders.runs]
+    entries = [replace(entry, waiter=name, waiting=waiting) for entry, _ in orders.runs]
+    for entry in entries:
+        index.save(entry)
     assert process.stdin
     with contextlib.suppress(BrokenPipeError), process.stdin:  # The runs will say why it died.
         pickle.dump(orders, process.stdin)
@@ -128,22 +122,25 @@ class Waiter:
     def see_through(self) -> None:
         """Return once each run has a job or an ending."""
         try:
-            self._see_through()
+            predecessors = [chains.restore(each) for each in self._orders.after]
+            if why := self._wait_for(predecessors):
+                self._end_all(Ending("cancelled", why))
+            elif self._is_wanted():
+                self._submit_all(predecessors)
         except RovingError as error:
             self._end_all(Ending("failed", f"It could not be started. {error}"))
 
-    def _see_through(self) -> None:
-        predecessors = [chains.restore(each) for each in self._orders.after]
-        waited_for = predecessors
-        while self._is_wanted() and waited_for:
-            waited_for, why = self._patiently(lambda: chains.survey(predecessors))
-            if why:
-                return self._end_all(Ending("cancelled", why))
-            if waited_for:
-                self._say(waits_for([each.name for each in waited_for]))
-                chains.pause(self._news)
-        if not self._runs:
-            return None
+    def _wait_for(self, predecessors: Sequence[chains.AnyPredecessor]) -> str:
+        """Wait for their end. Returns why the runs are cancelled, if they are."""
+        while self._is_wanted():
+            going, why = self._patiently(lambda: chains.survey(predecessors))
+            if not going:
+                return why
+            self._say(waits_for([each.name for each in going]))
+            pause(self._news)
+        return ""
+
+    def _submit_all(self, predecessors: Sequence[chains.AnyPredecessor]) -> None:
         self._say("")
         backend = self._patiently(self._prepare)
         shipped = self._orders.shipped
@@ -153,7 +150,6 @@ class Waiter:
         self._last_room = time.monotonic()
         while self._is_wanted():
             self._patiently(lambda: self._top_up(backend))
-        return None
 
     def _prepare(self) -> Backend:
         # A group's controller has an image of its own.
@@ -162,7 +158,7 @@ class Waiter:
 
     def _is_wanted(self) -> bool:
         """Drop the first runs if they have been stopped, and say whether any are left."""
-        while self._runs and not _is_waiting(self._runs[0][0]):
+        while self._runs and not _if_waiting(self._runs[0][0]):
             del self._runs[0]
         return bool(self._runs)
 
@@ -174,7 +170,7 @@ class Waiter:
         is_full = len(self._going) >= self._orders.at_once and not backend.drivers.queues
         if is_full or time.monotonic() - self._refused_at < _SECONDS_AFTER_REFUSAL:
             self._say(waits_for([]))
-            return chains.pause(self._news)
+            return pause(self._news)
         try:
             self._start(self._runs[: _MOST_IN_ARRAY if backend.drivers.queues else 1], backend)
         except QueueFull as error:
@@ -185,18 +181,16 @@ class Waiter:
         return None
 
     def _start(self, runs: Sequence[Unsent], backend: Backend) -> None:
-        def follow(sent: Entry) -> None:
-            self._going.append(Tracker(sent, backend))
-
         with contextlib.ExitStack() as locks:
             wanted = []
             for entry, spec in runs:
                 locks.enter_context(index.fetching(entry))
-                if (latest := index.load(entry.id)) and latest.is_waiting:
+                if latest := _if_waiting(entry):
                     wanted.append((replace(latest, waiter="", waiting=""), spec))
             if wanted:
                 going = [run.entry for run in self._going]
-                submit(wanted, backend, self._orders.at_once, going, follow)
+                for sent in submit(wanted, backend, self._orders.at_once, going):
+                    self._going.append(Tracker(sent, backend))
         self._last_room = time.monotonic()
 
     def _say(self, reason: str) -> None:
@@ -210,7 +204,7 @@ class Waiter:
     def _change_all(self, change: Callable[[Entry], Entry]) -> None:
         for entry, _ in self._runs:
             with index.fetching(entry):
-                if (latest := index.load(entry.id)) and latest.is_waiting:
+                if latest := _if_waiting(entry):
                     index.save(change(latest))
 
     def _patiently(self, step: Callable[[], _T]) -> _T:
@@ -220,14 +214,15 @@ class Waiter:
                 return step()
             except Unreachable as error:
                 self._say(f"its engine does not answer. {error}")
-                time.sleep(chains.LONGEST_PAUSE)
+                time.sleep(LONGEST_PAUSE)
                 if not self._is_wanted():
                     sys.exit()
 
 
-def _is_waiting(entry: Entry) -> bool:
+def _if_waiting(entry: Entry) -> Entry | None:
+    """Read a run's entry again, or return None if it has been submitted or stopped."""
     latest = index.load(entry.id)
-    return bool(latest and latest.is_waiting)
+    return latest if latest and latest.is_waiting else None
 
 
 def main(name: str) -> None:

@@ -30,10 +30,8 @@ from roving.backends import Backend, DriverSpec
 
 def is_on_cluster_of(going: Sequence[chains.AnyPredecessor], backend: Backend) -> bool:
     """Whether all that these are waiting for is in the hands of this backend's engine."""
-    cluster, entries = index.cluster_of(backend.settings.changed()), [e.on_engine() for e in going]
-    return not backend.storage.is_shared and all(
-        entry and index.cluster_of(entry.settings) == cluster for entry in entries
-    )
+    settings, entries = backend.settings.changed(), (each.on_engine() for each in going)
+    return not backend.storage.is_shared and all(e and e.shares_cluster(settings) for e in entries)
 
 
 def leave(submission: Submission, entry: Entry, spec: DriverSpec) -> Entry:
@@ -52,14 +50,12 @@ def leave(submission: Submission, entry: Entry, spec: DriverSpec) -> Entry:
         stack.enter_context(index.holding_waiter(name))  # Until the controller has taken over.
         stack.callback(index.forget_waiter, name)
         with contextlib.ExitStack() as undo:
-            waiter.save(entry)
+            index.save(entry)
+            index.add_followers([entry])
             undo.callback(index.forget, entry)
             work = _work(submission, entry, spec, chain)
+            out, shown = submission.out / "logs/waiter", ["waits", "to", "submit", entry.name]
             with DeferredSignals():
-                out, shown = (
-                    submission.out / "logs" / "waiter",
-                    ["waits", "to", "submit", entry.name],
-                )
                 job = controller.submit(submission, f"{entry.name}-waiter", out, work, {}, shown)
                 index.forget(job.entry)  # It is a part of the run.
                 index.save(entry := replace(entry, controller=job.entry.job))

@@ -477,17 +477,16 @@ def test_the_settings_of_libraries_carry_over(scripts):
 def test_a_job_gets_the_programs_paths_but_not_its_search_paths(scripts, supervised):
     source = """
         import os, roving
+        from roving._core.state import libraries
         from roving.backends._local import LocalBackend
         LocalBackend.isolated = True
         os.environ.update(DATA_PATH=os.path.abspath("data"), CLASSPATH="/here")
         os.environ["QT_PLUGIN_PATH"] = "/venv/site-packages/qt"
-        def read():
-            data = os.path.relpath(os.environ["DATA_PATH"])
-            return data, os.getenv("CLASSPATH") == "/here", os.getenv("QT_PLUGIN_PATH")
         with roving.Pool(1) as pool:
-            print(*pool.apply(read))
+            print(pool.apply(lambda: os.path.relpath(os.environ["DATA_PATH"])))
+        print(*libraries.changed_variables().keys() & {"DATA_PATH", "CLASSPATH", "QT_PLUGIN_PATH"})
     """
-    assert scripts.run(source).stdout == "data False None\n"
+    assert scripts.run(source).stdout == "data\nDATA_PATH\n"
 
 
 def test_a_worker_logs_to_the_drivers_run_folder_after_a_change_of_folder(scripts, tmp_path):

@@ -44,6 +44,7 @@ class Link(asyncio.Protocol):
     def __init__(self, owner: Owner, *, dialled: bool) -> None:
         self.owner = owner
         self.heard = False
+        self._transport: asyncio.Transport | None = None
         self.on_files: Callable[[bytes], object] = lambda payload: None
         self.writable = asyncio.Event()
         self.writable.set()
@@ -80,6 +81,7 @@ class Link(asyncio.Protocol):
         self._read_sessions()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None  # Its TLS buffers are large, and a worker's handle may outlive it.
         for stream in list(self._streams.values()):
             stream.on_packet(Kind.END, b"")
         self.writable.set()
@@ -116,10 +118,11 @@ class Link(asyncio.Protocol):
                 stream.flush_if_closed()
 
     def abort(self) -> None:
-        self._transport.abort()
+        if self._transport:
+            self._transport.abort()
 
     def write(self, kind: Kind, number: int, payload: bytes = b"") -> None:
-        if not self._transport.is_closing():
+        if self._transport and not self._transport.is_closing():
             self._transport.write(packets.encode(kind, number, payload))
 
     def forget(self, number: int, fd: int) -> None:

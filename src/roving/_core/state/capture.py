@@ -28,7 +28,6 @@ from roving._core.routing import Endpoint, here
 from roving._core.state import (
     analysis,
     libraries,
-    objects,
     project,
     rebuild,
     resources,
@@ -421,7 +420,7 @@ def reduce_definition(value: Any) -> Reduced:
         if not is_marker or id(default) not in names or resources.is_shared(default):
             return default
         needs.add(names[id(default)])
-        return objects.CallOnLoad(restore.script_global, names[id(default)])
+        return pickling.CallOnLoad(restore.script_global, names[id(default)])
 
     state["__defaults__"] = tuple(map(by_name, value.__defaults__ or ())) or None
     keywords = value.__kwdefaults__ or {}
@@ -446,9 +445,9 @@ class WithCurrentGlobals:
         return restore.receive_root, (_finish(capture),)
 
 
-def _finish(capture: Capture) -> tuple[objects.CallOnLoad, Endpoint | None]:
+def _finish(capture: Capture) -> tuple[pickling.CallOnLoad, Endpoint | None]:
     """Finish the snapshot for a message, in a form that unpickles as a `restore.Attachment`."""
-    loader = objects.CallOnLoad(rebuild.RebuildingLoader, capture.finish())
+    loader = pickling.CallOnLoad(rebuild.RebuildingLoader, capture.finish())
     if not capture.large:
         return loader, None
     return loader, in_flight.InFlightReference(lambda: capture.large).endpoint

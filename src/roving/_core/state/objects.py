@@ -16,6 +16,7 @@ from typing import Any
 
 from roving._core.state import project
 from roving._core.wire.by_value import SCALARS, Reduced
+from roving._core.wire.pickling import CallOnLoad
 
 _HOOKS = "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__new__", "__hash__"
 _STATELESS_BASES = "abc", "typing"
@@ -73,16 +74,6 @@ def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
             object.__setattr__(value, name, each)
         else:
             own[name] = each
-
-
-class CallOnLoad:
-    """Unpickles as the result of `function(*arguments)`."""
-
-    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
-        self._reduced = function, arguments
-
-    def __reduce__(self) -> Reduced:
-        return self._reduced
 
 
 class Flattened:

@@ -249,7 +249,7 @@ class VariablePickler(pickling.Pickler):
             # A library's metaclass may read the bases' attributes as it makes the class.
             is_ctypes = type(value).__module__ == "_ctypes"
             is_plain = not is_ctypes and not project.is_managed_by_library(value)
-            begin = is_plain and objects.CallOnLoad(restore.begin_class)
+            begin = is_plain and pickling.CallOnLoad(restore.begin_class)
             return restore.make_class, (
                 begin,
                 project.earlier_siblings_of(value),

@@ -165,6 +165,16 @@ def unpack(parts: Parts) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
+class CallOnLoad:
+    """Unpickles as the result of `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> by_value.Reduced:
+        return self._reduced
+
+
 PackedError = tuple[Parts | None, str, str]  # the exception, its summary, its traceback
 
 _FRAME_WITHOUT_SOURCE = r'(?m)^  File "(.+)", line (\d+), in .+\n(?!    )'
@@ -180,11 +190,11 @@ def pack_error(error: BaseException) -> PackedError:
     This never raises.
     """
     parts = None
-    for form in (error, _ErrorWithoutInit(error)):
+    for is_plain in (True, False):
         with contextlib.suppress(Exception):
             # Pickle calls the class with `args`, which many exceptions' `__init__` cannot take.
-            copy = unpack(pack(form))
-            if type(copy) is type(error) and (form is not error or str(copy) == str(error)):
+            copy = unpack(pack(form := error if is_plain else _without_init(error)))
+            if type(copy) is type(error) and (not is_plain or str(copy) == str(error)):
                 parts = pack(form)
                 break
     return parts, summarise(error), "".join(traceback.format_exception(error))
@@ -211,16 +221,10 @@ def _with_source(frame: re.Match[str]) -> str:
     return f"{frame[0]}    {line}\n" if line else frame[0]
 
 
-class _ErrorWithoutInit:
-    """Unpickles as an exception that is made without `__init__`, from what can be pickled of it."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        error = self._error
-        state = {name: _or_repr(value) for name, value in vars(error).items()}
-        return _rebuild, (type(error), tuple(map(_or_repr, error.args)), state)
+def _without_init(error: BaseException) -> CallOnLoad:
+    """Stand for an exception that is made without `__init__`, from what can be pickled of it."""
+    state = {name: _or_repr(value) for name, value in vars(error).items()}
+    return CallOnLoad(_rebuild, type(error), tuple(map(_or_repr, error.args)), state)
 
 
 def _or_repr(value: object) -> object:

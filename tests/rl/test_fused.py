@@ -9,7 +9,7 @@ from roving import UsageError, rl
 from roving.rl._algorithms.fused import FusedPpo
 from roving.rl._algorithms.jax_model import JAX
 from roving.rl._algorithms.ppo import Ppo
-from roving.rl._collect.jax_actor import Acting, JaxActor
+from roving.rl._collect.jax_actor import ActorInputs, JaxActor
 from roving.rl._collect.rollout import Rollout
 from roving.rl._configure import configure
 from roving.rl._jax_simulator import adapted
@@ -27,7 +27,7 @@ def roll_out(env, **settings):
     spaces = model.architecture.observations, model.architecture.actions
     layers = Layers(model.architecture, JAX)
     actor = JaxActor(made.simulator, layers, spaces, algorithm.rollouts, algorithm.env_spec)
-    acting = Acting(model.weights(algorithm.starting_point()[0]), 0.0, 1.0, made.params)
+    acting = ActorInputs(model.weights(algorithm.starting_point()[0]), 0.0, 1.0, made.params)
 
     def both(key):
         return actor.roll_out(acting, actor.start(made.params, key, 0), key)[1:]
@@ -88,7 +88,7 @@ def test_an_iteration_learns_what_ppo_learns_from_the_same_rollouts():
 
         def take(self):
             vector, mean, scale, version = self.parameters
-            acting = Acting(plain.model.weights(vector), mean, scale, params)
+            acting = ActorInputs(plain.model.weights(vector), mean, scale, params)
             self.columns, *rest = act(acting, self.columns or first, keys[version])
             steps, discounted, endings = jax.device_get(rest)
             return Rollout(steps, discounted, version, endings.episodes())

@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from roving import RovingError
 from roving.rl._collect.actor_host import ActorConfig, ActorHost, RolloutRequest
 from roving.rl._collect.games_actor import OWN, CursorLog, Lineup, Seating
+from roving.rl._collect.games_evaluator import GamesEvaluator
 from roving.rl._collect.rollout import Parameters, RolloutSpec, side_by_side
-from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._envs.batch import EnvCall
 from roving.rl._envs.pettingzoo_rules import resolve_any
 from roving.rl._policy import distributions

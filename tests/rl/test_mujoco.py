@@ -9,7 +9,7 @@ from small_runs import bits, train
 
 from roving.rl._collect.evaluator import EpisodeSpec, Evaluator, Population
 from roving.rl._collect.mujoco_evaluator import Mismatch, fast_evaluator
-from roving.rl._collect.survey import fingerprint, random_policy
+from roving.rl._collect.survey import outcome, random_policy
 from roving.rl._configure import configure
 from roving.rl._envs.environment import without_bookkeeping
 from roving.rl._envs.mujoco import Simulations
@@ -44,9 +44,7 @@ def population_of(evaluator):
 
 def outcomes(episodes):
     assert not any(episode.failure for episode in episodes)
-    return [
-        (fingerprint(e), e.signs, e.observations.squared_deviations.tobytes()) for e in episodes
-    ]
+    return [(outcome(e), e.signs, e.observations.squared_deviations.tobytes()) for e in episodes]
 
 
 @pytest.mark.parametrize(("env_id", "arguments"), [(task, {}) for task in TASKS] + ARGUMENTS)

@@ -13,8 +13,8 @@ from roving import UsageError
 from roving.rl._algorithms.policy_map import refuse_other_agents
 from roving.rl._collect.evaluation import Returns, refuse_other_spaces, report, report_seeds
 from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator
+from roving.rl._collect.games_evaluator import GamesEvaluator
 from roving.rl._collect.survey import survey
-from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._envs.environment import Environment, EnvSource, keeping_random_state
 from roving.rl._envs.fingerprint import compare
 from roving.rl._envs.pettingzoo_rules import resolve_any

@@ -20,7 +20,7 @@ from roving.rl._algorithms.gradient import LearnerState
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs, gathered, jit, split
 from roving.rl._algorithms.ppo import Ppo, PpoSettings, shuffle
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
-from roving.rl._collect.jax_actor import Acting, Columns, Endings, JaxActor
+from roving.rl._collect.jax_actor import ActorInputs, Columns, Endings, JaxActor
 from roving.rl._collect.rollout import Parameters, RolloutArrays
 from roving.rl._collect.survey import survey
 from roving.rl._collect.workers import Workers
@@ -210,7 +210,9 @@ class FusedPpo(Ppo):
             )
         weights = self.jax_model.weights(train_state.parameters)
         columns, steps, discounted, endings = self._actor.roll_out(
-            Acting(weights, inputs.mean, inputs.scale, params), split(columns), jax.random.key(seed)
+            ActorInputs(weights, inputs.mean, inputs.scale, params),
+            split(columns),
+            jax.random.key(seed),
         )
         steps, discounted = gathered((steps, discounted))  # A minibatch draws from every column.
         new_returns = _Statistics.of(discounted, steps.valid)
@@ -242,7 +244,7 @@ class FusedPpo(Ppo):
     def evaluate(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         weights = self.architecture.tensors(policy.parameters)
         normaliser = policy.observation_mean, policy.observation_scale
-        acting = Acting(weights, *normaliser, self._first_params)
+        acting = ActorInputs(weights, *normaliser, self._first_params)
         endings = self._play(acting, np.array([spec.seed for spec in specs], np.uint32))
         return cast(Endings, jax.device_get(endings)).episodes()
 

@@ -23,9 +23,9 @@ from roving.rl._collect.actor_host import ActorConfig
 from roving.rl._collect.collectors import as_sent, make_collector, start_actors
 from roving.rl._collect.evaluation import summarise_returns
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
-from roving.rl._collect.games_actor import Lineup, Opponents, Seating
+from roving.rl._collect.games_actor import Lineup, Matchmaker, Seating
+from roving.rl._collect.games_evaluator import needs_copies
 from roving.rl._collect.rollout import side_by_side
-from roving.rl._collect.whole_games import needs_copies
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batch import EnvCall
@@ -72,7 +72,7 @@ class ManyAgents(Algorithm[Any, AgentsState]):
         self._fixed: Mapping[str, Member] = config.policies.fixed if config.policies else {}
         self._lineup: Lineup | None = None
 
-    def opponents(self, state: AgentsState) -> Opponents | None:
+    def opponents(self, state: AgentsState) -> Matchmaker | None:
         """Who takes some agents' places in the next rollouts. By default, nobody does."""
         return None
 

@@ -17,7 +17,6 @@ from roving.rl._collect.behaviour import Acting, Draws
 from roving.rl._collect.evaluator import Episode, failed_episode
 from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec, RunningReturns
 from roving.rl._envs.batch import (
-    BadEnvOutput,
     BatchEnv,
     Ending,
     EnvCall,
@@ -25,6 +24,7 @@ from roving.rl._envs.batch import (
     reported_info,
     unsound_clearer,
 )
+from roving.rl._envs.errors import BadEnvOutput
 from roving.rl._math.arrays import Array
 from roving.rl._settings import EnvSpec
 

@@ -79,13 +79,8 @@ def report(environment: str, episodes: Sequence[Episode]) -> Returns:
 
 def refuse_other_spaces(environment: Environment, trained: Architecture) -> None:
     """Raise `UsageError` if the environment's spaces are not those that `trained` has."""
-    for kind, before, now in (
-        (
-            "observations",
-            *map(plain_observations, (trained.observations, environment.observations)),
-        ),
-        ("actions", *map(plain_actions, (trained.actions, environment.actions))),
-    ):
+    for kind, plain in ("observations", plain_observations), ("actions", plain_actions):
+        before, now = (plain(getattr(each, kind)) for each in (trained, environment))
         if before != now:
             raise UsageError(
                 f"The {kind} of {environment.name} have changed since the policy was trained: "

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roving.rl._envs.batch import BadEnvOutput, check_size, first_observation, reported_info
-from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
+from roving.rl._envs.batch import check_size, first_observation, reported_info
+from roving.rl._envs.environment import Env, build, without_bookkeeping
+from roving.rl._envs.errors import BadEnvOutput, summarise
 from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import NoiseTable, Stream, generator, seed_globals
@@ -160,17 +161,10 @@ class Evaluator:
             episodes.append(self._attempt(spec, std))
         return episodes
 
-    def play(
-        self,
-        seed: int,
-        *,
-        observe: bool = False,
-        stochastic: bool = False,
-        cutoff: int | None = None,
-    ) -> Episode:
+    def play(self, seed: int, *, observe: bool = False, stochastic: bool = False) -> Episode:
         """Play one episode. The environment's exceptions and NaNs come back as its `failure`."""
         std = DEFAULT_ACTION_STD if stochastic else 0
-        return self._attempt(EpisodeSpec(seed, observe=observe, cutoff=cutoff, action_std=std), std)
+        return self._attempt(EpisodeSpec(seed, observe=observe, action_std=std), std)
 
     def _attempt(self, spec: EpisodeSpec, std: float | Vector) -> Episode:
         """Play one episode, and turn an exception into its failure.

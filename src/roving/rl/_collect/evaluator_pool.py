@@ -15,6 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator, Population
+from roving.rl._collect.games_evaluator import GamesEvaluator
 from roving.rl._collect.mujoco_evaluator import (
     Mismatch,
     MujocoEvaluator,
@@ -22,7 +23,6 @@ from roving.rl._collect.mujoco_evaluator import (
     report_mismatch,
 )
 from roving.rl._collect.survey import Repeats, Survey, repeats, survey
-from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batch import EnvCall
@@ -155,20 +155,23 @@ class _Worker:
             if kept[0] == key:
                 return kept[1]
             self._kept.pop(bool(calls))[1].close()
-        make = partial(_make_and_call, self.setup.make, calls) if calls else self.setup.make
-        if agents := self.setup.agents:
-            games = GamesEvaluator(make, agents, env_spec, tuned=tuned and not calls)
-            self._kept[bool(calls)] = key, games
-            return games
-        general = Evaluator(make, self.setup.architecture, env_spec)
-        fast = None
+        self._kept[bool(calls)] = key, (made := self._new_evaluator(env_spec, tuned, calls))
+        return made
+
+    def _new_evaluator(
+        self, env_spec: EnvSpec, tuned: bool, calls: Sequence[EnvCall]
+    ) -> _AnyEvaluator:
+        make, architecture, agents = self.setup
+        if calls:
+            make, tuned = partial(_make_and_call, make, calls), False
+        if agents:
+            return GamesEvaluator(make, agents, env_spec, tuned=tuned)
+        general = Evaluator(make, architecture, env_spec)
         try:
-            if tuned and not env_spec.rebuild_env and not calls:
-                fast = fast_evaluator(general)
+            return (tuned and not env_spec.rebuild_env and fast_evaluator(general)) or general
         except Mismatch as mismatch:
             self.mismatch = str(mismatch)
-        self._kept[bool(calls)] = key, fast or general
-        return fast or general
+            return general
 
     def _close(self) -> None:
         for _, evaluator in self._kept.values():

@@ -29,11 +29,12 @@ from roving.rl._collect.players import (
     NetworkPlayer,
     Player,
     RandomPlayer,
+    noise_for,
     player_of,
     unit_noise,
+    with_returns_by_policy,
 )
 from roving.rl._collect.rollout import Parameters, Rollout, RolloutArrays, RolloutSpec
-from roving.rl._collect.whole_games import noise_for, with_returns_by_policy
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batch import Ending, EnvCall
 from roving.rl._envs.games import TERMINATED, TRUNCATED, TURN, Games
@@ -52,8 +53,11 @@ _NOISE_ROWS = 32
 _MOST_STEPS_A_ROW = 4
 
 
-class Opponents(Protocol):
-    """Who plays in place of some agents' usual policies. Their steps are not learnt from."""
+class Matchmaker(Protocol):
+    """Chooses opponents to play in place of some agents' usual policies.
+
+    Their steps are not learnt from.
+    """
 
     def seat(self, seeds: Array) -> Array:
         """An id or `OWN` for each agent of each new episode, which depends on its seed alone."""
@@ -82,7 +86,7 @@ class Lineup(NamedTuple):
     version: int
     learnt: Mapping[str, Parameters]
     fixed: Mapping[str, Member] = {}
-    opponents: Opponents | None = None
+    opponents: Matchmaker | None = None
 
 
 GameCursors = dict[str, Array]

@@ -39,7 +39,7 @@ _FAILURE = Failure(
 )
 
 
-class Acting(NamedTuple):
+class ActorInputs(NamedTuple):
     """The numbers that acting depends on."""
 
     weights: Weights
@@ -109,7 +109,7 @@ class JaxActor:
         return self._begun(jax.vmap(self._simulator.reset, (0, None))(keys, params), state_size)
 
     def roll_out(
-        self, acting: Acting, columns: Columns, key: Array
+        self, acting: ActorInputs, columns: Columns, key: Array
     ) -> tuple[Columns, RolloutArrays, Array, Endings]:
         """Collect one rollout. Also returns `Rollout.discounted`, and the episodes that ended."""
         space, (rows, count, gamma, clip, *_) = self._actions, self._spec
@@ -169,7 +169,7 @@ class JaxActor:
         )
         return after, steps, discounted, endings
 
-    def play(self, acting: Acting, seeds: Array, state_size: int) -> Endings:
+    def play(self, acting: ActorInputs, seeds: Array, state_size: int) -> Endings:
         """Play an episode for each seed with the best actions, as `JaxEnv` would play it."""
         simulator, params = self._simulator, acting.params
 
@@ -207,7 +207,7 @@ class JaxActor:
             *(jnp.zeros(count, dtype) for dtype in (bool, jnp.int32, jnp.float32, jnp.float32)),
         )
 
-    def _outputs(self, acting: Acting, rows: Array, lstm_state: Array) -> tuple[Array, Array]:
+    def _outputs(self, acting: ActorInputs, rows: Array, lstm_state: Array) -> tuple[Array, Array]:
         x = self._layers.normalise(rows, acting.mean, acting.scale)
         return self._layers.outputs(acting.weights, x, lstm_state)
 

@@ -20,8 +20,9 @@ from roving.rl._collect.evaluator import (
     Evaluator,
     Population,
 )
-from roving.rl._collect.survey import fingerprint, random_policy
-from roving.rl._envs.environment import summarise, without_bookkeeping
+from roving.rl._collect.survey import outcome, random_policy
+from roving.rl._envs.environment import without_bookkeeping
+from roving.rl._envs.errors import summarise
 from roving.rl._envs.mujoco import Simulations, has_fast_path
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator
@@ -81,7 +82,7 @@ def fast_evaluator(general: Evaluator) -> "MujocoEvaluator | None":
         found = fast.play_batch(population, _CHECK)
     except Exception as error:
         raise Mismatch(f"raised {summarise(error)} with {_versions()}") from error
-    if [each and fingerprint(each) for each in found] != [fingerprint(each) for each in expected]:
+    if [each and outcome(each) for each in found] != [outcome(each) for each in expected]:
         raise Mismatch(f"does not give the same numbers as {_versions()}")
     return fast
 

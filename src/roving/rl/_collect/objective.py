@@ -84,7 +84,6 @@ def _as_number(value: Any) -> float:
             raise TypeError
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):
-        kind = type(value).__name__ + (
-            f" of shape {value.shape}" if hasattr(value, "shape") else ""
-        )
+        shape = f" of shape {value.shape}" if hasattr(value, "shape") else ""
+        kind = f"{type(value).__name__}{shape}"
         raise UsageError(f"The function to maximize must return one number, not {kind}.") from None

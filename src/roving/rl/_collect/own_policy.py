@@ -14,7 +14,7 @@ import math
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,13 +26,21 @@ from gymnasium import spaces
 from roving import RovingError, UsageError
 from roving.rl._collect.behaviour import Draws
 from roving.rl._collect.rollout import RolloutArrays, RolloutSpec
-from roving.rl._envs.environment import Environment, summarise
+from roving.rl._envs.environment import Environment, leaves_of, parts_of
+from roving.rl._envs.errors import summarise
 from roving.rl._math.arrays import Array
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy import masks
 from roving.rl._policy.model import Model
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import BoxObservations, Composite, Masked, Observations, leaves
+from roving.rl._policy.spaces import (
+    BoxObservations,
+    Composite,
+    Masked,
+    Observations,
+    assembled,
+    leaves,
+)
 
 STATE = "state"
 _MASK = "mask"
@@ -49,7 +57,7 @@ class Layout:
         self._whole = self.flat = _as_numbers(space)
         if isinstance(masked := environment.observations, Masked):
             self.flat = Masked(self._whole, masked.source, masked.actions, is_input=True)
-        forms = [(part.dtype, part.shape) for part in _parts(space)]
+        forms = [(part.dtype, part.shape) for part in leaves_of(space)]
         spans = [span for _, span in leaves(self._whole)]
         if isinstance(self.flat, Masked):
             forms.append((np.dtype(bool), (self.flat.mask_size,)))
@@ -78,7 +86,7 @@ class Layout:
 
     def observations(self, parts: Iterable[Any]) -> Any:
         """Put parts together in the form of the environment's space."""
-        return _assemble(self._whole, iter(parts))
+        return assembled(self._whole, iter(parts))
 
     def masks(self, parts: list[Array]) -> Array | None:
         if not isinstance(self.flat, Masked):
@@ -87,34 +95,16 @@ class Layout:
         return parts[-1] | masks.allow_nothing(self.flat.actions, parts[-1])[..., None]
 
 
-def _assemble(space: Observations, parts: Iterator[Any]) -> Any:
-    if not isinstance(space, Composite):
-        return next(parts)
-    members = tuple([_assemble(part, parts) for part in space.parts])
-    is_tuple = space.keys == tuple(range(len(members)))
-    return members if is_tuple else dict(zip(space.keys, members, strict=True))
-
-
 def _as_numbers(space: Any) -> Observations:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
+    if (parts := parts_of(space)) is not None:
         return Composite(tuple(parts), tuple(map(_as_numbers, parts.values())))
     return BoxObservations(tuple(map(int, space.shape)))
 
 
-def _parts(space: Any) -> Iterator[Any]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for part in space.spaces.values() if isinstance(space, spaces.Dict) else space.spaces:
-            yield from _parts(part)
-    else:
-        yield space
-
-
 def default_batch_size(layout: Layout) -> int:
     """Many small observations make a batch, and few large ones, since filling one up costs time."""
-    return min(
-        1 << max((_NUMBERS_IN_A_BATCH // layout.flat.size).bit_length() - 1, 0), _LARGEST_BATCH
-    )
+    fitting = _NUMBERS_IN_A_BATCH // layout.flat.size
+    return min(1 << max(fitting.bit_length() - 1, 0), _LARGEST_BATCH)
 
 
 def state_size_of(policy: Any) -> int:

@@ -6,28 +6,22 @@ the turn, in any game.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from roving import RovingError
 from roving.rl._collect.evaluator import Episode, failed_episode
-from roving.rl._envs.batch import BadEnvOutput, Ending, reported_info, unsound_clearer
-from roving.rl._envs.environment import summarise
+from roving.rl._envs.batch import Ending, reported_info, unsound_clearer
+from roving.rl._envs.errors import BadEnvOutput, summarise
 from roving.rl._envs.games import IDLE, TURN, Games
 from roving.rl._math.arrays import Array, Vector
 from roving.rl._policy import distributions, masks
 from roving.rl._policy.flat import batch_decoder, bin_chooser
 from roving.rl._policy.layers import BY_ROWS, NUMPY, Layers
 from roving.rl._policy.policy import DEFAULT_ACTION_STD, Policy
-from roving.rl._policy.spaces import (
-    Actions,
-    BinnedActions,
-    BoxActions,
-    Discrete,
-    plain_actions,
-)
+from roving.rl._policy.spaces import Actions, BinnedActions, BoxActions, Discrete, plain_actions
 from roving.rl._policy.team import RANDOM, Member, Script
 from roving.rl._settings import EnvSpec
 
@@ -108,9 +102,23 @@ class InPlay:
         return Episode(mean, steps, hit_limit, info=info, returns=returns)
 
 
+def with_returns_by_policy(episode: Episode, policies: Sequence[str]) -> Episode:
+    """Add the mean return of each policy's agents. `policies` has a name for each agent."""
+    returns: dict[str, list[float]] = {}
+    for name, total in zip(policies, episode.returns, strict=False):  # A failure has none.
+        if not math.isnan(total):
+            returns.setdefault(name, []).append(total)
+    return episode._replace(policies={name: sum(x) / len(x) for name, x in returns.items()})
+
+
 def unit_noise(space: Actions, rng: np.random.Generator, rows: int) -> Array:
     """Draw noise from which any player can sample actions in `space`."""
     return distributions.noise(plain_actions(space), np.float32(0), rng, rows)
+
+
+def noise_for(spaces: Sequence[Actions], rows: int, count: int) -> Array:
+    """An array with room for the `unit_noise` of every agent of `count` games."""
+    return np.zeros((rows, count, len(spaces), max(space.size for space in spaces)), np.float32)
 
 
 class Player(ABC):
@@ -146,10 +154,8 @@ class NetworkPlayer(Player):
         architecture, self._std, self._first_game = policy.architecture, std, first_game
         self.state_size, self._size = architecture.state_size, architecture.observations.size
         backends = {"rows": BY_ROWS, "any": NUMPY, "blocks": NUMPY._replace(dot=self._dot)}
-        self._layers, self._in_blocks = (
-            Layers(architecture, backends[products]),
-            products == "blocks",
-        )
+        self._layers = Layers(architecture, backends[products])
+        self._in_blocks = products == "blocks"
         self._weights = architecture.tensors(policy.parameters)
         self._normaliser = policy.observation_mean, policy.observation_scale
         self.space, self._choose_bins = architecture.actions, None
@@ -217,17 +223,13 @@ class ScriptPlayer(Player):
         self._function, self._takes = script.loaded()
 
     def act(self, play: InPlay, games: Array, agents: Array, noise: Array) -> Array:
-        actions = play.actions[games, agents]
+        known, actions = play.games.agents, play.actions[games, agents]
         for row, game, agent in zip(actions, games.tolist(), agents.tolist(), strict=True):
-            (observation, mask), name = (
-                play.games.shown(game, agent),
-                play.games.agents.names[agent],
-            )
+            (observation, mask), name = play.games.shown(game, agent), known.names[agent]
             offered: dict[str, Any] = {"mask": mask, "agent": name}
             if "rng" in self._takes:
-                offered["rng"] = np.random.default_rng(
-                    [play.seeds[game], play.lengths[game], agent]
-                )
+                seed = [play.seeds[game], play.lengths[game], agent]
+                offered["rng"] = np.random.default_rng(seed)
             try:
                 action = self._function(observation, **{key: offered[key] for key in self._takes})
             except Exception as error:
@@ -235,7 +237,7 @@ class ScriptPlayer(Player):
                     f"The scripted policy {self._name} raised {summarise(error)} as it played "
                     f"{name}. Mend it, then run this again."
                 ) from error
-            numbers = _flat_action(plain_actions(play.games.agents.actions[agent]), action, mask)
+            numbers = _flat_action(plain_actions(known.actions[agent]), action, mask)
             if numbers is None:
                 raise RovingError(
                     f"The scripted policy {self._name} chose {action!r} for {name}. It must return "

@@ -19,10 +19,10 @@ import gymnasium
 import numpy as np
 
 from roving.rl._collect.evaluator import Episode, EpisodeSpec, Evaluator, Population
-from roving.rl._collect.whole_games import GamesEvaluator
+from roving.rl._collect.games_evaluator import GamesEvaluator
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batched import OPEN_TYPES
-from roving.rl._envs.environment import Env, Environment, build
+from roving.rl._envs.environment import Env, Environment, build, leaves_of
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, checksum
 from roving.rl._envs.games import TURN
 from roving.rl._envs.pettingzoo import make_games
@@ -34,16 +34,12 @@ from roving.rl._policy import masks
 from roving.rl._policy.flat import decoder
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import (
-    Masked,
-    plain_actions,
-    plain_observations,
-    scaled,
-)
+from roving.rl._policy.spaces import Masked, plain_actions, plain_observations, scaled
 from roving.rl._settings import EnvSpec
 
 # By seed. Longer ones would let the rounding of another processor grow past any tolerance.
 _EPISODE_STEPS = (100, 10, 10, 10, 100, 10, 10, 10)
+_REPEATED_STEPS = 1000
 _STOCK_PACKAGES = "gymnasium", "ale_py"
 _ONLY_WATCHING = "PassiveEnvChecker", "OrderEnforcing", "RecordEpisodeStatistics", "RecordVideo"
 
@@ -196,13 +192,8 @@ def _episode(env: Env, environment: Environment, seed: int) -> Iterator[tuple[An
 
 
 def _has_wide_box(space: Any) -> bool:
-    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
-        parts = space.spaces
-        return any(map(_has_wide_box, parts.values() if isinstance(parts, dict) else parts))
-    return isinstance(space, gymnasium.spaces.Box) and not np.can_cast(space.dtype, np.float32)
-
-
-_STEPS = 1000
+    boxes = [leaf for leaf in leaves_of(space) if isinstance(leaf, gymnasium.spaces.Box)]
+    return not all(np.can_cast(box.dtype, np.float32) for box in boxes)
 
 
 class Repeats(Enum):
@@ -228,8 +219,8 @@ def repeats(
     ) as evaluator:
 
         def play(seed: int) -> object:
-            spec = EpisodeSpec(seed, observe=True, cutoff=_STEPS)
-            return fingerprint(evaluator.play_all(population, [spec])[0])
+            spec = EpisodeSpec(seed, observe=True, cutoff=_REPEATED_STEPS)
+            return outcome(evaluator.play_all(population, [spec])[0])
 
         new, _, used = play(0), play(1), play(0)
         evaluator.close()
@@ -244,7 +235,7 @@ def random_policy(architecture: Architecture) -> Policy:
     return Policy(architecture, parameters.astype(np.float32), *normaliser)
 
 
-def fingerprint(episode: Episode) -> object:
+def outcome(episode: Episode) -> object:
     """A value to compare observed episodes by. All failed episodes have the same."""
     moments = episode.observations
     return moments and (episode.reward, episode.steps, episode.hit_limit, moments.mean.tobytes())

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roving import RovingError, UsageError
-from roving.rl._envs.environment import Env, build, summarise, without_bookkeeping
+from roving.rl._envs.environment import Env, build, without_bookkeeping
+from roving.rl._envs.errors import BadEnvOutput, summarise
 from roving.rl._policy.flat import encode
 from roving.rl._policy.masks import with_masks
 from roving.rl._policy.spaces import (
@@ -306,18 +307,6 @@ def reported_info(info: object, keys: Iterable[str]) -> dict[str, float]:
                 if math.isfinite(number := np.asarray(info[key]).item()):
                     found[key] = float(number)
     return found
-
-
-class BadEnvOutput(Exception):
-    """Describe the environment's output, as the rest of a sentence that begins "It gave"."""
-
-    @classmethod
-    def reward(cls, reward: Any) -> "BadEnvOutput":
-        return cls(f"a reward of {'NaN' if np.isnan(reward) else reward}")
-
-    @classmethod
-    def observation(cls) -> "BadEnvOutput":
-        return cls("an observation with NaN or infinity")
 
 
 def first_observation(space: Observations, returned: Any) -> Any:

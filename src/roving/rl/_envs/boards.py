@@ -91,6 +91,3 @@ class Boards(Games):
 
     def truncate(self, game: int) -> None:
         self.status[game], self.observations[game, :, self._size :] = TRUNCATED, 1
-
-    def close(self) -> None:
-        pass

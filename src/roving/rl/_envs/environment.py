@@ -5,7 +5,6 @@ Gymnasium's spaces become Roving's own, and those that a policy cannot have are 
 
 import importlib
 import random
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -28,10 +27,11 @@ from roving.rl._envs.batched import (
     UnfitSimulator,
     envpool_named,
 )
+from roving.rl._envs.errors import import_for, summarise
 from roving.rl._envs.fingerprint import source_code
 from roving.rl._envs.pettingzoo_ids import pettingzoo_maker
 from roving.rl._envs.sample import Sample
-from roving.rl._envs.wrappers import has_agents, raised_in_wrapper, wrapper_refusal, wrapping
+from roving.rl._envs.wrappers import has_agents, raised_in_wrapper, wrapping
 from roving.rl._extra import (
     MissingExtra,
     is_atari,
@@ -76,6 +76,19 @@ def actions_of(name: str, space: object) -> Actions:
     return _refuse_empty(name, "actions", space, _actions(name, space))
 
 
+def parts_of(space: object) -> dict[Any, Any] | None:
+    """The parts of Gymnasium's Dict by key, or of its Tuple by index. Other spaces have None."""
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else None
+
+
+def leaves_of(space: object) -> list[Any]:
+    """The spaces inside any nesting of Dicts and Tuples, in order."""
+    parts = parts_of(space)
+    return [space] if parts is None else [leaf for p in parts.values() for leaf in leaves_of(p)]
+
+
 def has_pixels(space: object) -> bool:
     return isinstance(space, spaces.Box) and space.dtype == np.uint8
 
@@ -92,10 +105,9 @@ def _observations(name: str, space: object) -> Observations:
         return BoxObservations(tuple(map(int, space.shape)))
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return _choices(space)
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
-        if all(isinstance(key, str | int) for key in parts):
-            return Composite(tuple(parts), tuple(_part(name, p) for p in parts.values()))
+    parts = parts_of(space)
+    if parts is not None and all(isinstance(key, str | int) for key in parts):
+        return Composite(tuple(parts), tuple(_part(name, p) for p in parts.values()))
     raise UsageError(
         f"Environment {name} has observations in {space}, and only Box, Discrete, MultiDiscrete, "
         "MultiBinary, and Dict and Tuple of those are supported. Wrap it in a "
@@ -246,9 +258,10 @@ def resolve(
     """
     name, make = _maker(source, args or {})
     if wrappers and isinstance(make, MakeOne):
-        raise wrapper_refusal(
+        raise SettingError(
+            "wrappers",
             "wrappers go around one environment, and this is a batched simulator. Put "
-            "Gymnasium's vector wrappers on it in a function, and give that to rl.Batched."
+            "Gymnasium's vector wrappers on it in a function, and give that to rl.Batched.",
         )
     make = wrapping(make, wrappers)
     try:
@@ -397,27 +410,12 @@ def class_name(env: object) -> str:
     return f"{type(env).__module__}.{type(env).__qualname__}"
 
 
-def summarise(error: BaseException) -> str:
-    """An exception on one line, with the place that raised it."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    message = " ".join(str(error).split()).rstrip(".")
-    return f"{type(error).__name__}: {message} ({place.filename}, line {place.lineno})"
-
-
 def _find_spec(given: str) -> tuple[str, Any]:
     module, _, env_id = given.rpartition(":")
     if not module and is_atari(env_id):
         require_extra("atari", module := "ale_py")
     if module:
-        try:
-            importlib.import_module(module)
-        except (Exception, SystemExit) as error:
-            cause = error if isinstance(error, ModuleNotFoundError) else summarise(error)
-            raise SettingError(
-                "env",
-                f"Could not import {module!r} for environment {given}: {cause}. "
-                "Check that Python can import it from this folder.",
-            ) from error
+        import_for("env", module, f"environment {given}")
     with suppress(gymnasium.error.Error):
         namespace, task, version = parse_env_id(env_id)
         if version is None and env_id not in gymnasium.registry:

@@ -251,9 +251,8 @@ def _is_incidental(text: str) -> bool:
 
 
 def _is_users(module: str | None) -> bool:
-    if (
-        package := str(module).partition(".")[0]
-    ) == "roving" or package in sys.builtin_module_names:
+    package = str(module).partition(".")[0]
+    if package == "roving" or package in sys.builtin_module_names:
         return False
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
     is_installed = file.startswith(_STANDARD_LIBRARY) or re.search(r"/(site|dist)-packages/", file)
@@ -398,14 +397,11 @@ def compare(stored: Fingerprint | None, take: Callable[[int], Fingerprint]) -> C
     return Comparison(now, stored.changes(now) if stored else [])
 
 
-def _is_same(was: Value, now: Value) -> bool:
-    if (
-        isinstance(was, int | float)
-        and isinstance(now, int | float)
-        and float in map(type, (was, now))
-    ):
+def _is_same(was: Any, now: Any) -> bool:
+    kinds = {type(was), type(now)}
+    if float in kinds and kinds <= {bool, int, float}:
         return math.isclose(was, now, rel_tol=_VALUE_TOLERANCE)
-    return was == now
+    return bool(was == now)
 
 
 def _in_words(name: str, was: Value, now: Value) -> str:

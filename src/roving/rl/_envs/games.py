@@ -1,4 +1,4 @@
-"""Environments of several agents: what is known of their agents, and `Games`, their `BatchEnv`.
+"""`Games`, the `BatchEnv` of environments that have several agents.
 
 A *game* is one copy of such an environment, whether its agents compete or cooperate. An agent's
 step begins when it acts, and ends when its turn comes again or its episode ends. Its reward is all
@@ -61,6 +61,9 @@ class Games(BatchEnv):
         taken = np.where(self.status, self.rewards, 0)
         self.rewards -= taken
         return taken
+
+    def close(self) -> None:
+        """Release the games. Those on a fast path hold nothing but arrays."""
 
     def info_of(self, game: int, agent: int) -> Mapping[str, Any]:
         """The info of an agent whose turn it is."""

@@ -151,9 +151,6 @@ class Particles(Games):
     def truncate(self, game: int) -> None:
         self.status[game] = TRUNCATED
 
-    def close(self) -> None:
-        pass
-
 
 class Spread(Particles):
     """Agents cover landmarks without colliding. They are silent, so their rows end in zeros."""

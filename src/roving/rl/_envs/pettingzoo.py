@@ -11,19 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roving.rl._envs.agents import Agents
-from roving.rl._envs.batch import (
-    LARGEST_REWARD,
-    BadEnvOutput,
-    Copies,
-    Ending,
-    reset_each,
-    wrapped_by,
-)
+from roving.rl._envs.batch import LARGEST_REWARD, Copies, Ending, reset_each, wrapped_by
 from roving.rl._envs.environment import build
+from roving.rl._envs.errors import BadEnvOutput
 from roving.rl._envs.games import IDLE, TERMINATED, TRUNCATED, TURN, Games
 from roving.rl._policy import masks
 from roving.rl._policy.flat import encode
-from roving.rl._policy.spaces import MASK_KEY, Actions, Discrete, Masked, plain_actions
+from roving.rl._policy.spaces import Actions, Discrete, Masked, plain_actions
 
 # These only check calls and actions, which are right here, and they slow every attribute down.
 _CHECKS = "OrderEnforcingWrapper", "AssertOutOfBoundsWrapper"
@@ -43,7 +37,7 @@ def make_games(
     return (TurnBasedGames if agents.is_turn_based else ParallelGames)(make, name, agents, count)
 
 
-class PettingZooGames(Games, Copies):
+class PettingZooGames(Copies, Games):
     """What both kinds share."""
 
     def __init__(self, make: Callable[[], Any], name: str, agents: Agents, count: int) -> None:
@@ -261,20 +255,12 @@ def _as_table(info: object) -> Mapping[str, Any]:
 
 
 def _mask(space: Masked, agent: Any, observation: Any, info: Any, status: int) -> masks.Allowed:
-    holder = observation if space.source == "observation" else info
-    given = holder.get(MASK_KEY) if isinstance(holder, Mapping) else None
     if status != TURN:  # It only gives a value.
         return np.ones(space.mask_size, bool)
-    if given is None:
-        raise BrokenRule(f"{agent!r} no action mask in {masks.PLACES[space.source]}")
     try:
-        mask = masks.read(space.actions, given)
-        is_one_choice = type(space.actions) is Discrete
-        if not mask.any() if is_one_choice else masks.allow_nothing(space.actions, mask):
-            raise masks.BadMask.empty()
+        return masks.checked(space, masks.found_in(space, observation, info))
     except masks.BadMask as error:
         raise BrokenRule(f"{agent!r} {error}") from None
-    return mask
 
 
 def _converter(space: Actions) -> Callable[[list[float]], Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gymnasium.error import DependencyNotInstalled
 
+from roving.rl._envs.errors import import_for
 from roving.rl._extra import PETTINGZOO, require_extra
 from roving.settings import SettingError, unknown
 
@@ -35,14 +36,7 @@ def pettingzoo_maker(source: str, args: Mapping[str, Any]) -> tuple[str, Callabl
 def _registry(module: str) -> dict[str, Any]:
     """The specs by id, once `module` has registered its own."""
     pettingzoo = importlib.import_module("pettingzoo")
-    try:
-        importlib.import_module(module or "pettingzoo")
-    except (Exception, SystemExit) as error:
-        raise SettingError(
-            "env",
-            f"Could not import {module!r} for a PettingZoo environment: {error}. Check that Python "
-            "can import it from this folder.",
-        ) from error
+    import_for("env", module or "pettingzoo", "a PettingZoo environment")
     return {**pettingzoo.aec_registry, **pettingzoo.parallel_registry}
 
 

@@ -21,14 +21,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
 
-from roving.rl._envs.batch import (
-    LARGEST_REWARD,
-    BadEnvOutput,
-    BatchEnv,
-    Ending,
-    EnvCall,
-    NotBegun,
-)
+from roving.rl._envs.batch import LARGEST_REWARD, BatchEnv, Ending, EnvCall, NotBegun
 from roving.rl._envs.batched import (
     Simulator,
     UnfitSimulator,
@@ -36,10 +29,10 @@ from roving.rl._envs.batched import (
     info_of,
     masks_from_method,
 )
+from roving.rl._envs.errors import BadEnvOutput
 from roving.rl._policy import masks
 from roving.rl._policy.flat import encode, encode_batch
 from roving.rl._policy.spaces import (
-    MASK_KEY,
     Composite,
     Masked,
     Observations,
@@ -207,10 +200,10 @@ class VectorBatchEnv(BatchEnv):
         observation = self._simulator.last_observation(self._infos, index)
         encode(self._seen, observation, row[: self._seen.size])
         if isinstance(space, Masked):
-            holder = observation if space.source == "observation" else self.last_info(index)
+            given = masks.found_in(space, observation, self.last_info(index))
             row[self._seen.size :] = 1  # A method can no longer tell.
-            with suppress(KeyError, masks.BadMask):
-                row[self._seen.size :] = masks.read(space.actions, holder[MASK_KEY])
+            with suppress(masks.BadMask):
+                row[self._seen.size :] = masks.read(space.actions, given)
 
     def _write(
         self, observations: Any, infos: Any, rows: Any = slice(None), places: Any = slice(None)
@@ -229,7 +222,7 @@ class VectorBatchEnv(BatchEnv):
         if space.source == "method":
             given = masks_from_method(self._simulator.env)
         else:
-            given = (observations if space.source == "observation" else infos).get(MASK_KEY)
+            given = masks.found_in(space, observations, infos)
         missing = np.zeros(space.mask_size, bool)
         if given is None:
             return np.tile(missing, (self._count, 1))

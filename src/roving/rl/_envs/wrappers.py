@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from roving.rl._envs.errors import import_for
 from roving.rl._jax_simulator import adapted
 from roving.settings import SettingError, unknown
 
@@ -35,8 +36,8 @@ def wrapping(
     for wrapper in wrappers:
         table = {wrapper: {}} if isinstance(wrapper, str) else wrapper
         if len(table) != 1:
-            raise wrapper_refusal(
-                f"Each of wrappers names one class, and {wrapper} has {len(table)}."
+            raise SettingError(
+                "wrappers", f"Each of wrappers names one class, and {wrapper} has {len(table)}."
             )
         ((name, arguments),) = table.items()
         found = _find(name)
@@ -78,23 +79,18 @@ def _put_on(env: Any, wrapper: Callable[..., Any], arguments: dict[str, Any]) ->
 def _find(name: str) -> Any:
     """Find a wrapper's class: `Name` among Gymnasium's own, or `module:Name`, or `module.Name`."""
     module_name, _, class_name = name.rpartition(":" if ":" in name else ".")
-    try:
-        module = importlib.import_module(module_name or "gymnasium.wrappers")
-    except (Exception, SystemExit) as error:
-        raise wrapper_refusal(
-            f"Could not import {module_name!r} for wrapper {name}: {error}. "
-            "Check that Python can import it from this folder."
-        ) from error
+    module = import_for("wrappers", module_name or "gymnasium.wrappers", f"wrapper {name}")
     found = vars(module).get(class_name)
     # A checkpoint names it, and must not be able to call just anything.
     if not _is_wrapper(found):
         choices = [key for key, value in vars(module).items() if _is_wrapper(value)]
         if not choices:
-            raise wrapper_refusal(
+            raise SettingError(
+                "wrappers",
                 f"{module_name} has no gymnasium.Wrapper {class_name} at its top level, and no "
-                "such wrapper of PettingZoo's kind."
+                "such wrapper of PettingZoo's kind.",
             )
-        raise wrapper_refusal(str(unknown("wrapper", class_name, choices)))
+        raise SettingError("wrappers", str(unknown("wrapper", class_name, choices)))
     return found
 
 
@@ -103,7 +99,3 @@ def _is_wrapper(value: object) -> bool:
         return issubclass(value, gymnasium.Wrapper) or has_agents(value)
     # SuperSuit's are functions.
     return callable(value) and str(getattr(value, "__module__", "")).startswith("supersuit.")
-
-
-def wrapper_refusal(message: str) -> SettingError:
-    return SettingError("wrappers", message)

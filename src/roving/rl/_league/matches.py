@@ -14,8 +14,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from roving.rl._collect.evaluator import Episode
+from roving.rl._collect.games_evaluator import GamesEvaluator
 from roving.rl._collect.players import Player
-from roving.rl._collect.whole_games import GamesEvaluator
 from roving.rl._envs.agents import Agents
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.team import Member, Team, member_for

@@ -17,7 +17,7 @@ from roving.rl._policy.spaces import (
     MultiBinary,
     MultiDiscrete,
     SquashedActions,
-    spans,
+    choice_spans,
 )
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
@@ -116,4 +116,4 @@ def _log_softmax(space: Actions, outputs: Array) -> Array:
 
 
 def _choices(space: Actions) -> list[slice]:
-    return [span for _, span in spans(space)] if isinstance(space, MultiDiscrete) else [slice(None)]
+    return choice_spans(space) if isinstance(space, MultiDiscrete) else [slice(None)]

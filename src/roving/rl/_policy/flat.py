@@ -76,12 +76,11 @@ def encode_batch(space: Observations, batch: Any) -> Vector:
     if isinstance(space, ShiftedObservations):
         return np.asarray(flat.astype(np.float64) - space.origin, np.float32)
     assert isinstance(space, Discrete | MultiDiscrete), "A mask is no part of a batch."
-    parts = (space,) if isinstance(space, Discrete) else space.parts
-    sizes, starts = np.array([(part.size, part.start) for part in parts]).T
+    sizes, starts = np.array([(part.size, part.start) for part in space.parts]).T
     indices = flat - starts
     if not (fits := (indices >= 0) & (indices < sizes)).all():
         row, column = np.argwhere(~fits)[0]
-        raise ValueError(f"observation {flat[row, column]} is outside {parts[column]}")
+        raise ValueError(f"observation {flat[row, column]} is outside {space.parts[column]}")
     rows = np.zeros((len(batch), space.size), np.float32)
     np.put_along_axis(rows, indices.astype(np.intp) + sizes.cumsum() - sizes, 1, axis=1)
     return rows
@@ -134,16 +133,27 @@ def _runs(space: Observations) -> list[tuple[bool, slice]]:
 
 def decoder(space: Actions) -> Decoder:
     """A function from a network's outputs to the best action, as a new member of the space."""
+    if isinstance(space, Discrete):
+        start = space.start
+        return lambda outputs: start + int(outputs.argmax())
+    return batch_decoder(space)
+
+
+def batch_decoder(space: Actions) -> Decoder:
+    """A function from rows of outputs to an array of their best actions. It takes one row too."""
     match space:
         case Discrete(start=start):
-            return lambda outputs: start + int(outputs.argmax())
+            return lambda outputs: outputs.argmax(axis=-1) + start
         case MultiDiscrete(shape=shape, dtype=dtype):
-            parts = [(decoder(space.parts[i]), span) for i, (_, span) in enumerate(spans(space))]
-            return lambda outputs: np.array(
-                [choose(outputs[span]) for choose, span in parts], dtype
-            ).reshape(shape)
+            places, starts = choice_spans(space), np.array([part.start for part in space.parts])
+
+            def to_choices(outputs: Vector) -> Any:
+                best = np.array([outputs[..., span].argmax(axis=-1) for span in places]).T + starts
+                return best.astype(dtype, order="C").reshape(outputs.shape[:-1] + shape)
+
+            return to_choices
         case MultiBinary(shape=shape):
-            return lambda outputs: (outputs > 0).astype(np.int8).reshape(shape)
+            return lambda outputs: (outputs > 0).astype(np.int8).reshape(outputs.shape[:-1] + shape)
         case BinnedActions():
             choose, to_box = bin_chooser(space), decoder(space.box)
             return lambda outputs: to_box(choose(outputs))
@@ -152,23 +162,6 @@ def decoder(space: Actions) -> Decoder:
             return lambda outputs: to_box(np.tanh(outputs[..., :size]))
         case BoxActions():
             return _box_decoder(space)
-
-
-def batch_decoder(space: Actions) -> Decoder:
-    """A function from rows of outputs to an array of their best actions."""
-    match space:
-        case Discrete(start=start):
-            return lambda rows: rows.argmax(axis=1) + start
-        case MultiDiscrete(shape=shape, dtype=dtype):
-            parts = list(zip(map(batch_decoder, space.parts), choice_spans(space), strict=True))
-            return lambda rows: (
-                np.stack([choose(rows[:, span]) for choose, span in parts], axis=1)
-                .astype(dtype)
-                .reshape(len(rows), *shape)
-            )
-        case MultiBinary(shape=shape):
-            return lambda rows: (rows > 0).astype(np.int8).reshape(len(rows), *shape)
-    return decoder(space)  # Those of boxes take rows too.
 
 
 def sampler(space: Actions, rng: np.random.Generator, std: float | Vector) -> Decoder:

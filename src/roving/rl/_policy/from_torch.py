@@ -246,13 +246,8 @@ class _OnRows(nn.Module):  # type: ignore[misc]
 
 def _parts(space: Observations, rows: torch.Tensor) -> Any:
     if isinstance(space, Composite):
-        return _like(space, [_parts(part, rows[:, span]) for part, span in spans(space)])
+        return space.member([_parts(part, rows[:, span]) for part, span in spans(space)])
     return rows.reshape(-1, *space.shape or [1]) if _is_box(space) else rows
-
-
-def _like(space: Composite, parts: list[Any]) -> Any:
-    is_tuple = space.keys == tuple(range(len(parts)))
-    return tuple(parts) if is_tuple else dict(zip(space.keys, parts, strict=True))
 
 
 def _is_box(space: Observations) -> bool:
@@ -263,7 +258,7 @@ def _for_gymnasium(space: Observations, is_image: bool) -> gymnasium.Space[Any]:
     """Describe what the module is given. An image keeps its type, by which libraries know it."""
     spaces = gymnasium.spaces
     if isinstance(space, Composite):
-        parts = _like(space, [_for_gymnasium(part, False) for part in space.parts])
+        parts = space.member([_for_gymnasium(part, False) for part in space.parts])
         return spaces.Tuple(parts) if isinstance(parts, tuple) else spaces.Dict([*parts.items()])
     if isinstance(space, Discrete):
         return spaces.Discrete(space.size)

@@ -21,6 +21,7 @@ from roving.rl._policy.spaces import (
     Actions,
     Choices,
     Composite,
+    Discrete,
     Masked,
     MaskSource,
     MultiBinary,
@@ -112,19 +113,26 @@ class _WithMasks:
 
     def _mask(self, observation: Any, info: Any, is_last: bool = False) -> Allowed:
         space = self._space
-        if space.source == "method":
-            given = self._method and self._method()
-        else:
-            holder = observation if space.source == "observation" else info
-            given = holder.get(MASK_KEY) if isinstance(holder, Mapping) else None
-        if given is None:
-            if is_last:
-                return np.ones(space.mask_size, bool)
-            raise BadMask(f"no action mask in {PLACES[space.source]}")
-        mask = read(space.actions, given)
-        if not is_last and allow_nothing(space.actions, mask):
-            raise BadMask.empty()
-        return mask
+        given = self._method() if self._method else found_in(space, observation, info)
+        if not is_last:
+            return checked(space, given)
+        return np.ones(space.mask_size, bool) if given is None else read(space.actions, given)
+
+
+def found_in(space: Masked, observation: Any, info: Any) -> Any:
+    """The mask in an observation or in its info, as the environment gave it, or None."""
+    holder = observation if space.source == "observation" else info
+    return holder.get(MASK_KEY) if isinstance(holder, Mapping) else None
+
+
+def checked(space: Masked, given: Any) -> Allowed:
+    """`read` a mask that is to be acted on, and so must be there and allow something."""
+    if given is None:
+        raise BadMask(f"no action mask in {PLACES[space.source]}")
+    mask = read(space.actions, given)
+    if not mask.any() if type(space.actions) is Discrete else allow_nothing(space.actions, mask):
+        raise BadMask.empty()
+    return mask
 
 
 def read(actions: Choices, given: Any) -> Allowed:

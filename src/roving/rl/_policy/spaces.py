@@ -10,7 +10,7 @@ Spaces that need neither are left as they are, to the last bit.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -39,6 +39,11 @@ class Discrete(msgspec.Struct, frozen=True, tag="discrete"):
     size: int
     start: int = 0
     shape: ClassVar[tuple[int, ...]] = ()
+
+    @property
+    def parts(self) -> tuple["Discrete"]:
+        """Its one choice, as a `MultiDiscrete` has several."""
+        return (self,)
 
 
 class MultiDiscrete(_Shaped, frozen=True, tag="multi_discrete"):
@@ -81,6 +86,11 @@ class Composite(msgspec.Struct, frozen=True, tag="composite"):
     @property
     def size(self) -> int:
         return sum(part.size for part in self.parts)
+
+    def member(self, parts: Iterable[Any]) -> Any:
+        """Put a value for each part into a tuple or a dict, as the environment would."""
+        is_tuple = self.keys == tuple(range(len(self.keys)))
+        return tuple(parts) if is_tuple else dict(zip(self.keys, parts, strict=True))
 
 
 Choices = Discrete | MultiDiscrete | MultiBinary
@@ -203,9 +213,9 @@ def choice_spans(space: Choices) -> list[slice]:
     """The place of each choice's values in a flat mask."""
     if isinstance(space, MultiBinary):
         return [slice(start, start + 2) for start in range(0, 2 * space.size, 2)]
-    if isinstance(space, MultiDiscrete):
-        return [span for _, span in spans(space)]
-    return [slice(0, space.size)]
+    if isinstance(space, Discrete):
+        return [slice(0, space.size)]
+    return [span for _, span in spans(space)]
 
 
 def mask_size(space: Choices) -> int:
@@ -231,6 +241,13 @@ def leaves(space: Observations, start: int = 0) -> Iterator[tuple[Observations, 
             yield from leaves(part, start + span.start)
     else:
         yield space, slice(start, start + space.size)
+
+
+def assembled(space: Observations, values: Iterator[Any]) -> Any:
+    """An observation, or a batch of them, from a value for each of the `leaves`."""
+    if not isinstance(space, Composite):
+        return next(values)
+    return space.member([assembled(part, values) for part in space.parts])
 
 
 def images_in(space: Observations) -> list[tuple[Image, slice]]:

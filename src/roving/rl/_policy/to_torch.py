@@ -103,10 +103,9 @@ def _encode(space: Observations, batch: Any, device: torch.device) -> Tensor:
         return torch.cat([_encode(part, batch[key], device) for key, part in pairs], dim=1)
     x = torch.as_tensor(batch, device=device)
     if isinstance(space, Discrete | MultiDiscrete):
-        parts = (space,) if isinstance(space, Discrete) else space.parts
-        columns = x.long().reshape(-1, len(parts)).unbind(dim=1)
-        pairs_hot = zip(parts, columns, strict=True)
-        hot = [nn.functional.one_hot(each - part.start, part.size) for part, each in pairs_hot]
+        choices = x.long().reshape(-1, len(space.parts)).unbind(dim=1)
+        each = zip(space.parts, choices, strict=True)
+        hot = [nn.functional.one_hot(chosen - part.start, part.size) for part, chosen in each]
         return torch.cat(hot, dim=1).float()
     x = x.reshape(-1, space.size)
     if isinstance(space, ShiftedObservations):
@@ -115,9 +114,8 @@ def _encode(space: Observations, batch: Any, device: torch.device) -> Tensor:
 
 
 def _convolve(images: Tensor, weight: Tensor, stride: int) -> Tensor:
-    return nn.functional.conv2d(images.movedim(3, 1), weight.movedim(3, 1), None, stride).movedim(
-        1, 3
-    )
+    x = nn.functional.conv2d(images.movedim(3, 1), weight.movedim(3, 1), None, stride)
+    return x.movedim(1, 3)
 
 
 def _apply(network: OwnNetwork, weights: Weights, x: Tensor) -> Any:

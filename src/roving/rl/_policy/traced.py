@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial, partialmethod, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -257,28 +257,19 @@ class Operations:
 
     # Reductions.
 
-    def _reduce(self, name: str, x: Array, dim: Any, keepdim: bool) -> Array:
+    def _reduce(self, name: str, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
         axes = None if dim in (None, []) else tuple(np.atleast_1d(dim).tolist())
         return getattr(self._in_order(x), name)(axis=axes, keepdims=keepdim)
+
+    op_sum = partialmethod(_reduce, "sum")
+    op_mean = partialmethod(_reduce, "mean")
+    op_amax = partialmethod(_reduce, "max")
+    op_amin = partialmethod(_reduce, "min")
+    op_any = partialmethod(_reduce, "any")
 
     def _in_order(self, x: Array) -> Array:
         """The order in which NumPy adds, and so its rounding, follows the layout in memory."""
         return np.ascontiguousarray(x)
-
-    def op_sum(self, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
-        return self._reduce("sum", x, dim, keepdim)
-
-    def op_mean(self, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
-        return self._reduce("mean", x, dim, keepdim)
-
-    def op_amax(self, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
-        return self._reduce("max", x, dim, keepdim)
-
-    def op_amin(self, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
-        return self._reduce("min", x, dim, keepdim)
-
-    def op_any(self, x: Array, dim: Any = None, keepdim: bool = False) -> Array:
-        return self._reduce("any", x, dim, keepdim)
 
     def op_argmax(self, x: Array, dim: int, keepdim: bool = False) -> Array:
         return x.argmax(dim, keepdims=keepdim)

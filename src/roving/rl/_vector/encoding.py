@@ -18,14 +18,10 @@ import gymnasium
 import numpy as np
 
 Env = gymnasium.Env[Any, Any]
-
-
 Info = dict[str, Any]
-
 
 ResetResult = tuple[Any, Info]
 """An observation and its info."""
-
 
 StepResult = tuple[Any, float, bool, bool, Info, ResetResult | None]
 """The result of `Env.step`, and the last observation and info if a new episode has begun."""
@@ -96,7 +92,7 @@ def _are_small_and_alike(arrays: Sequence[Any]) -> bool:
     return _is_small(arrays[0]) and len({(array.shape, array.dtype) for array in arrays}) == 1
 
 
-# StepResult tables: the table step.
+# Step tables: the usual step.
 
 
 _INFO_TYPES = (bool, float, np.int32, np.int64, np.float32, np.float64, int)

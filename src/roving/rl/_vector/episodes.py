@@ -97,7 +97,10 @@ class EpisodeTracker:
             self.observations = list(steps.column("observation"))
             self._ended = (steps.column("terminated") | steps.column("truncated")).tolist()
         else:
-            steps = self._with_failed_steps(dict(steps), reset_at_end)
+            if self._interrupted:
+                failed = [index for index in self.indices if index not in steps]
+                steps = {**steps, **self._truncated_steps(failed, reset_at_end)}
+            steps = {index: steps[index] for index in self.indices}
             self.observations = [step[0] for step in steps.values()]
             self._ended = [not reset_at_end and (step[2] or step[3]) for step in steps.values()]
         self._why_reset_is_needed = ""
@@ -146,15 +149,6 @@ class EpisodeTracker:
             waiting = [index for index in keywords if index in self._broken]
         self._interrupted -= keywords.keys()
         return infos
-
-    def _with_failed_steps(
-        self, steps: dict[int, StepResult], reset_at_end: bool
-    ) -> dict[int, StepResult]:
-        if self._interrupted:
-            steps |= self._truncated_steps(
-                [i for i in self.indices if i not in steps], reset_at_end
-            )
-        return {index: steps[index] for index in self.indices}
 
     def _truncated_steps(self, indices: Sequence[int], reset_at_end: bool) -> dict[int, StepResult]:
         """Rebuild environments that failed, and make up their steps.

@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from roving import UsageError
 from roving.rl._collect.workers import notices
 from roving.rl._vector import arguments
-from roving.rl._vector.arguments import batch
 from roving.rl._vector.encoding import Info
 from roving.rl._vector.episodes import EpisodeTracker
 
@@ -90,7 +89,7 @@ class StableBaselinesEnv(VecEnv):  # type: ignore[misc,unused-ignore]
     def _observations(self, operation: str) -> Any:
         buffer = create_empty_array(self.observation_space, self.num_envs)
         try:
-            return batch(self.observation_space, self._episodes.observations, buffer)
+            return arguments.batch(self.observation_space, self._episodes.observations, buffer)
         except BaseException:
             self._episodes.require_reset(operation)
             raise

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from roving import UsageError
 from roving.rl._settings import Positive
 from roving.rl._vector import arguments
-from roving.rl._vector.arguments import batch
 from roving.rl._vector.encoding import Env, Info, ResetResult, StepTable
 from roving.rl._vector.episodes import EpisodeTracker
 from roving.settings import parse
@@ -253,7 +252,7 @@ class VectorEnv(_Base):
 
     def _observations(self) -> Any:
         space = self.single_observation_space
-        self._buffer = batch(space, self._episodes.observations, self._buffer)
+        self._buffer = arguments.batch(space, self._episodes.observations, self._buffer)
         return deepcopy(self._buffer) if self.copy else self._buffer
 
     def _infos(self, own: Sequence[Info], ends: Sequence[ResetResult | None]) -> Info:

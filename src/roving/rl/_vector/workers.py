@@ -79,7 +79,7 @@ EnvResults = tuple[Mapping[int, Any], list[EnvFailure]]
 """The results by index of environment, and the failures."""
 
 
-class _ExchangeState(Enum):
+class _State(Enum):
     """A worker's state in the exchange of one request and its reply."""
 
     IDLE = auto()
@@ -93,7 +93,7 @@ class EnvWorker:
 
     def __init__(self, number: int, env_fns: Mapping[int, Callable[[], Env]]) -> None:
         self.indices = list(env_fns)
-        self.state = _ExchangeState.IDLE
+        self.state = _State.IDLE
         self._name = f"VectorEnvWorker-{number}"
         self._location = ""
         self._operation = "build"
@@ -112,42 +112,42 @@ class EnvWorker:
 
     @property
     def is_lost(self) -> bool:
-        return self.state in (_ExchangeState.MID_MESSAGE, _ExchangeState.ENDED)
+        return self.state in (_State.MID_MESSAGE, _State.ENDED)
 
     def send(self, operation: str, calls: Mapping[int, tuple[Any, ...]], seconds: float) -> None:
         if self.is_lost:
             return
         self._operation, self._asked, self._seconds = operation, list(calls), seconds
         request = operation, self._asked, encoding.pack_column(list(calls.values()))
-        self.state = _ExchangeState.MID_MESSAGE
+        self.state = _State.MID_MESSAGE
         try:
             self.connection.send(request)
         except ConnectionError:
             pass  # The wait for the reply finds out why.
         except Exception as error:
-            self.state = _ExchangeState.IDLE
+            self.state = _State.IDLE
             raise UsageError(
                 f"{name_environments(self._asked)} could not be sent a value: {error}"
             ) from error
-        self.state = _ExchangeState.AWAITING_REPLY
+        self.state = _State.AWAITING_REPLY
         self._start_clock()
 
     def receive(self) -> EnvResults | None:
         """Read from a connection that is ready. Returns None if the reply is still to come."""
-        self.state = _ExchangeState.MID_MESSAGE
+        self.state = _State.MID_MESSAGE
         try:
             message = self.connection.recv()
         except (EOFError, ConnectionError):
             return self._on_death()
         except Exception as error:
-            self.state = _ExchangeState.IDLE
+            self.state = _State.IDLE
             raised = RaisedError.of(error, "gave something that the driver cannot unpickle")
             return {}, [self._failure(NO_ENVIRONMENT, raised)]
         if not self._location:
-            self._location, self.state = message, _ExchangeState.AWAITING_REPLY
+            self._location, self.state = message, _State.AWAITING_REPLY
             self._start_clock()
             return None
-        self.state = _ExchangeState.IDLE
+        self.state = _State.IDLE
         indices, table, results, errors = message
         failures = [self._failure(index, raised) for index, raised in errors.items()]
         if table:
@@ -183,14 +183,14 @@ class EnvWorker:
             # End-of-file is not enough, since a fork of the driver would keep the pipe open.
             with suppress(OSError):
                 self.connection.send(None)
-        self.state = _ExchangeState.ENDED
+        self.state = _State.ENDED
         self.connection.close()
 
     def join(self, seconds: float) -> None:
         self._process.join(seconds)
 
     def kill(self) -> None:
-        self.state = _ExchangeState.ENDED
+        self.state = _State.ENDED
         self._process.kill()
         self._process.join(_SECONDS_TO_END)
         self.connection.close()
@@ -259,9 +259,8 @@ class EnvWorkers:
 
     def drain(self) -> None:
         """Receive and drop the replies to an exchange that was interrupted."""
-        if busy := [
-            worker for worker in self._workers if worker.state is _ExchangeState.AWAITING_REPLY
-        ]:
+        busy = [worker for worker in self._workers if worker.state is _State.AWAITING_REPLY]
+        if busy:
             list(_replies(busy))
 
     def ask(self, operation: str, calls: Calls, *, wait_for_all: bool) -> EnvResults:

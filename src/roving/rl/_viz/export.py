@@ -37,6 +37,7 @@ from roving.rl._policy.spaces import (
     ScaledActions,
     ShiftedObservations,
     SquashedActions,
+    assembled,
     choice_spans,
     origin_of,
     seen,
@@ -270,7 +271,7 @@ def _encode(graph: Graph, x: str, space: Leaf) -> str:
     if isinstance(space, BoxObservations):
         return graph.reshape(x, (space.size,))
     # One-hot: repeat each choice once for each of its values, and compare.
-    parts = (space,) if isinstance(space, Discrete) else space.parts
+    parts = space.parts
     columns = [index for index, part in enumerate(parts) for _ in range(part.size)]
     values = [part.start + offset for part in parts for offset in range(part.size)]
     repeated = graph.add("Gather", graph.reshape(x, (len(parts),)), integers(columns), axis=1)
@@ -370,7 +371,7 @@ def check(model: bytes, policy: Policy) -> None:
         feed[port.name] = values.reshape(-1, *port.shape).astype(port.dtype)
     rows, inputs = np.empty((CHECKED_OBSERVATIONS, space.size), np.float32), seen(space)
     for row, *parts in zip(rows, *feed.values(), strict=True):
-        encode(inputs, _assemble(inputs, iter(parts)), row[: inputs.size])
+        encode(inputs, assembled(inputs, iter(parts)), row[: inputs.size])
     if isinstance(space, Masked):
         feed[MASK_KEY] = rows[:, inputs.size :] = _sample_masks(space, rng)
     states = np.zeros((CHECKED_OBSERVATIONS, policy.architecture.state_size), np.float32)
@@ -417,8 +418,7 @@ def _sample(leaf: Leaf, mean: Vector, scale: Vector, rng: np.random.Generator) -
         reach = np.geomspace(0.01, 10, CHECKED_OBSERVATIONS)[:, None]
         noise = reach * rng.standard_normal((CHECKED_OBSERVATIONS, leaf.size))
         return np.asarray(origin_of(leaf) + mean + noise / np.where(scale > 0, scale, 1))
-    parts = (leaf,) if isinstance(leaf, Discrete) else leaf.parts
-    choices = [part.start + rng.integers(part.size, size=CHECKED_OBSERVATIONS) for part in parts]
+    choices = [p.start + rng.integers(p.size, size=CHECKED_OBSERVATIONS) for p in leaf.parts]
     return np.stack(choices, axis=1)
 
 
@@ -427,9 +427,3 @@ def _sample_masks(space: Masked, rng: np.random.Generator) -> NDArray[np.bool_]:
     for span in choice_spans(space.actions):
         allowed[range(len(allowed)), rng.integers(span.start, span.stop, len(allowed))] = True
     return allowed
-
-
-def _assemble(space: Observations, leaves: Iterator[Any]) -> Any:
-    if not isinstance(space, Composite):
-        return next(leaves)
-    return {key: _assemble(part, leaves) for key, part in zip(space.keys, space.parts, strict=True)}

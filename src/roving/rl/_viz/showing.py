@@ -24,8 +24,9 @@ from roving import RovingError, UsageError
 from roving._messages import describe_exit
 from roving.rl._collect.evaluation import Returns, report_seeds
 from roving.rl._collect.evaluator import Episode, Evaluator
-from roving.rl._collect.whole_games import GamesEvaluator
-from roving.rl._envs.environment import Env, Environment, build, summarise
+from roving.rl._collect.games_evaluator import GamesEvaluator
+from roving.rl._envs.environment import Env, Environment, build
+from roving.rl._envs.errors import summarise
 from roving.rl._envs.pettingzoo_rules import resolve_any
 from roving.rl._evaluate import evaluate_run
 from roving.rl._extra import MissingExtra, require_extra

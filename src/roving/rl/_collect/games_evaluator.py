@@ -3,7 +3,6 @@
 As with one agent, an episode depends only on its players and its seed.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,8 +14,10 @@ from roving.rl._collect.players import (
     NetworkPlayer,
     Player,
     RandomPlayer,
+    noise_for,
     player_of,
     unit_noise,
+    with_returns_by_policy,
 )
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batch import Ending
@@ -86,11 +87,6 @@ def play_games(
             if len(where):
                 player.move(play, where, who, noise[steps % _NOISE_ROWS, where, who])
         (endings, rewards), steps = play.step(is_active), steps + 1
-
-
-def noise_for(spaces: Sequence[Any], rows: int, count: int) -> Array:
-    """An array with room for the `unit_noise` of every agent of `count` games."""
-    return np.zeros((rows, count, len(spaces), max(space.size for space in spaces)), np.float32)
 
 
 class GamesEvaluator:
@@ -193,12 +189,3 @@ class GamesEvaluator:
 def needs_copies(member: object) -> bool:
     """Whether a member needs observations as the environment gives them, as no fast path does."""
     return isinstance(member, Script) and member != RANDOM
-
-
-def with_returns_by_policy(episode: Episode, policies: Sequence[str]) -> Episode:
-    """Add the mean return of each policy's agents. `policies` has a name for each agent."""
-    returns: dict[str, list[float]] = {}
-    for name, total in zip(policies, episode.returns, strict=False):  # A failure has none.
-        if not math.isnan(total):
-            returns.setdefault(name, []).append(total)
-    return episode._replace(policies={name: sum(x) / len(x) for name, x in returns.items()})

@@ -13,12 +13,12 @@ from roving._config.schema import Count
 from roving._errors import RovingError, UsageError
 from roving._messages import notice
 from roving._runs import call
-from roving._runs.arrays import ArraySubmission
-from roving._runs.launching import launch
+from roving._runs.launching import ArraySubmission, launch
 from roving._runs.run import Run
 from roving._runs.submission import Submission, stem_of
 
 _Item = TypeVar("_Item")
+_S = TypeVar("_S", bound=Submission)
 _Roles = str | os.PathLike[str] | Mapping[str, Any]
 _OF_GROUPS = {"replicas", "roles", "restarts"}
 _FILES_OF_ROLES = ".yaml", ".yml", ".toml", ".json"
@@ -52,16 +52,9 @@ def submit(
         run = roving.submit(["python", "train.py"], on="slurm", gpu=1, time="2h")
         run.result()
     """
-    given: dict[str, Any] = {
-        key: value for key, value in options.items() if value is not None or key not in _OF_GROUPS
-    }
+    given = _given(options)
     if callable(what):
-        if keys := given.keys() & _OF_GROUPS:
-            raise UsageError(
-                f"{min(keys)} needs a command. For a function, submit `Ring(...).run`."
-            )
-        submission = Submission(on, given, getattr(what, "__name__", "function"))
-        _refuse_discard(submission)
+        submission = _for_function(Submission, what, on, given)
         command, files = submission.python(call.__name__), {call.FILE: call.pack(what)}
     else:
         given |= {"on": on} if on else {}
@@ -110,20 +103,25 @@ def submit_all(
         raise UsageError(f"{function!r} is not a function. For a command, use `roving sweep`.")
     if parallel is not None:
         parallel = parse("parallel", parallel, Count)
-    given: dict[str, Any] = dict(options)
-    for key in _OF_GROUPS:
-        if given.pop(key, None) is not None:
-            raise UsageError(f"{key} needs a command. For a function, submit `Ring(...).run`.")
-    submission = ArraySubmission(on, given, getattr(function, "__name__", "function"))
-    _refuse_discard(submission)
-    runs = submission.launch_all(function, items, parallel)
+    submission = _for_function(ArraySubmission, function, on, _given(options))
+    runs = submission.launch(function, items, parallel)
     _attend(runs, options)
     return runs
 
 
-def _refuse_discard(submission: Submission) -> None:
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the options of a group that are None."""
+    return {k: value for k, value in options.items() if value is not None or k not in _OF_GROUPS}
+
+
+def _for_function(kind: type[_S], function: object, on: str | None, given: dict[str, Any]) -> _S:
+    """Make a function's submission, and refuse the options that only a command can have."""
+    if keys := given.keys() & _OF_GROUPS:
+        raise UsageError(f"{min(keys)} needs a command. For a function, submit `Ring(...).run`.")
+    submission = kind(on, given, getattr(function, "__name__", "function"))
     if submission.settings.discard and submission.entry.is_only_in_job:
         raise UsageError("discard would lose the function's value, which is one of its files.")
+    return submission
 
 
 def arrange(

@@ -1,6 +1,4 @@
-"""The verbs that look after runs: `ls`, `status`, `wait`, `logs`, `exec`, `scale`, `stop`,
-`fetch`, `clean`, `cp`, `invite`, `worker` and `dashboard`.
-"""
+"""The verbs that look after runs, from `ls` to `clean`, and those that add workers to one."""
 
 import contextlib
 import dataclasses
@@ -33,7 +31,7 @@ from roving._runs import chains, index, lookup, provision
 from roving._runs.index import Ending, Entry
 from roving._runs.record import read_record
 from roving._runs.run import Run, jobs_with_output
-from roving._runs.status import RunStatus
+from roving._runs.status import LIVE, RunStatus
 from roving._runs.tracker import Tracker, stop_all
 from roving._sweeps import manage as sweeps
 from roving._sweeps.manage import find_run
@@ -79,7 +77,7 @@ def _rows_of_runs(entries: list[Entry]) -> list[dict[str, Any]]:
                 notice(str(error))
         facts = {key: getattr(entry, key) for key in ("name", "id", "target", "created", "command")}
         facts |= {"state": ending.state, "reason": ending.reason, "after": [*entry.after.values()]}
-        has_ended = ending.state not in ("pending", "running", "unknown")
+        has_ended = ending.state not in (*LIVE, "unknown")
         rows.append({**facts, "needs_fetch": has_ended and entry.needs_fetch})
     return rows
 

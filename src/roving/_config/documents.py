@@ -28,7 +28,6 @@ _CAUSES = {
     "^(<<<<<<<|=======|>>>>>>>)": "Finish the merge that left it there.",
     r"\b(True|False|None)\b": 'Write true and false in small letters, and None as "none".',
 }
-_MOST_MENTIONS = 30
 _MOST_VALUES = 500_000
 _LINE_MARK = "__at_line_"
 _TAG = "tag:yaml.org,2002:"
@@ -38,7 +37,7 @@ Keys = Sequence[str | int]
 
 
 class _Twice(Exception):
-    """One table has a key more than once. The argument is that key."""
+    """One table has a key more than once. The arguments are that key, and its line or 0."""
 
 
 _SYNTAX_ERRORS = (_Twice, ValueError, yaml.YAMLError, RecursionError)
@@ -61,15 +60,17 @@ class Document:
         try:
             return self._parse(self.text)
         except _Twice as twice:
-            (key,) = twice.args
-            place = self._place_of_repeat(key)
+            key, line = twice.args
+            place = self._place(line or self._line_of_repeat())
             raise UsageError(f"In {place}, one table has {key} twice. Keep one.") from None
         except _SYNTAX_ERRORS as error:
             raise UsageError(f"{self.path} is not valid {self.kind}: {self._why(error)}") from None
 
     def place_of(self, keys: Keys) -> str:
         """Name the file and, if it can be found, the line of a key in nested tables."""
-        line = self.line_of(keys)
+        return self._place(self.line_of(keys))
+
+    def _place(self, line: int | None) -> str:
         return f"{self.path}, line {line}" if line else self.path
 
     def line_of(self, keys: Keys) -> int | None:
@@ -119,22 +120,12 @@ class Document:
                 name = node = node.value[key]
         return name, node
 
-    def _place_of_repeat(self, key: str) -> str:
-        """Find a repeated key's line, by seeing which mention's renaming ends the repeat."""
-        mentions = re.finditer(rf"(?<!\w){re.escape(key)}(?!\w)", self.text)
-        lines = []
-        for mention in itertools.islice(mentions, _MOST_MENTIONS):
-            before, after = self.text[: mention.end()], self.text[mention.end() :]
-            with suppress(*_SYNTAX_ERRORS):
-                if self._repeated_key(f"{before}_renamed{after}") != key:
-                    lines.append(before.count("\n") + 1)
-        return f"{self.path}, line {lines[-1]}" if lines else self.path
-
-    def _repeated_key(self, text: str) -> object:
+    def _line_of_repeat(self) -> int | None:
+        """Find the line of a repeated key of JSON, by reading the text with its keys marked."""
         try:
-            self._parse(text)
-        except _Twice as twice:
-            return twice.args[0]
+            _ = self._with_lines
+        except _SYNTAX_ERRORS as error:
+            return error.args[1] if isinstance(error, _Twice) else None
         return None
 
     def _parse(self, text: str) -> Any:
@@ -148,7 +139,7 @@ class Document:
         number: Callable[[str], Any] = str if self.keeps_spelling else float
         if self.kind == "TOML":
             return tomllib.loads(text, parse_float=number)
-        load = functools.partial(json.loads, parse_float=number, object_pairs_hook=_table)
+        load = functools.partial(json.loads, parse_float=number, object_pairs_hook=_json_table)
         if self.kind == "JSON":
             return load(_strict_json(text))
         # Blank lines go in front of each, so that an error's line is the file's.
@@ -235,13 +226,25 @@ def _marked(value: Any, key: str | int, line: int) -> list[tuple[int, Any]]:
     return [(int(at or 0), inner) for name, _, at, inner in parts if name == key]
 
 
-def _table(pairs: Iterable[tuple[object, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if str(key) in table:
-            raise _Twice(str(key))
-        table[str(key)] = value
-    return table
+def _refuse_repeats(keys: Iterable[tuple[str, int]]) -> None:
+    """Raise `_Twice` at the first of a table's keys that has come before. Each is with its line."""
+    seen = set()
+    for key, line in keys:
+        if key in seen:
+            raise _Twice(key, line)
+        seen.add(key)
+
+
+def _json_table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    parts = (name.partition(_LINE_MARK) for name, _ in pairs)
+    _refuse_repeats((key, int(line or 0)) for key, _, line in parts)
+    return dict(pairs)
+
+
+def _check_keys(node: Any) -> None:
+    if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+        raise yaml.MarkedYAMLError(problem="a key is not text", problem_mark=node.start_mark)
+    _refuse_repeats((key.value, key.start_mark.line + 1) for key, _ in node.value)
 
 
 def _weight(node: Any, known: dict[int, int]) -> int:
@@ -259,7 +262,8 @@ def _weight(node: Any, known: dict[int, int]) -> int:
 
 class _TextLoader(yaml.BaseLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        return _table(self.construct_pairs(node, deep))
+        _check_keys(node)
+        return super().construct_mapping(node, deep)
 
 
 class _Loader(yaml.SafeLoader):
@@ -277,9 +281,7 @@ class _Loader(yaml.SafeLoader):
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        if not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
-            raise yaml.MarkedYAMLError(problem="a key is not text", problem_mark=node.start_mark)
-        _table((key.value, None) for key, _ in node.value)
+        _check_keys(node)
         self.flatten_mapping(node)  # After the check, since a merged key may be given again.
         return {str(key.value): self.construct_object(value, True) for key, value in node.value}
 

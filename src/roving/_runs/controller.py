@@ -1,9 +1,12 @@
 """A controller: a small driver's job that submits other drivers, so that no laptop need stay on.
 
-Its work is a pickled function. A `Submission` inside that arrives prepared, with its code and with
-the settings by which a job reaches its own engine. The controller has only the access that the
-engine gives a job: no key, token or kubeconfig is sent. Passwords and secrets are taken out of the
-pickle, and travel as a job's secrets do.
+Its work is a pickled function, so it runs the very loop that a terminal would. It writes a file
+once it has found that it can submit, and the submitter waits for that.
+
+A `Submission` in the pickle arrives prepared, with its code and with the settings by which a job
+reaches its own engine. The controller has only the access that the engine gives a job: no key,
+token or kubeconfig is sent. Passwords and secrets are taken out of the pickle, and travel as a
+job's secrets do.
 """
 
 import contextlib
@@ -102,7 +105,7 @@ def await_start(controller: Tracker) -> None:
         CannotControl: It could not start, or could submit nothing. Nothing of it is left.
     """
     with storage_session():
-        if problem := _await_start(controller):
+        if problem := _why_not_started(controller):
             controller.discard()
             controller.stop()
             controller.conclude()
@@ -110,7 +113,7 @@ def await_start(controller: Tracker) -> None:
             raise CannotControl(problem)
 
 
-def _await_start(controller: Tracker) -> str:
+def _why_not_started(controller: Tracker) -> str:
     """Wait until a controller says that it has taken over. If it never will, return the reason."""
     began, said = time.monotonic(), ""
     while True:

@@ -1,24 +1,30 @@
-"""Handing runs to their engine, or to whatever will do so in their turn.
+"""Handing a run or an array to its engine, or to whatever will do so in their turn.
 
 An engine that queues does the waiting itself. Failing that, a follower is left with a controller on
 its predecessors' cluster, and failing that with a waiter on this machine.
 """
 
-from collections.abc import Mapping, Sequence
+import copy
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from roving._bundle.merging import first_few
-from roving._errors import QueueFull
-from roving._messages import inform, notice
-from roving._runs import chains, index, remote_waiter, waiter
+from roving._errors import QueueFull, UsageError
+from roving._messages import counted, inform, notice
+from roving._runs import call, chains, index, remote_waiter, targets, validation, waiter
 from roving._runs.controller import CannotControl
 from roving._runs.index import Ending, Entry
 from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals
-from roving._runs.submission import Submission, in_words
+from roving._runs.submission import Submission, fetch_ended_runs, in_words
 from roving._runs.tracker import Tracker
 from roving._runs.waiter import Unsent
+from roving._variables import ITEM
 from roving.backends import Place
 
 
@@ -26,14 +32,67 @@ def launch(submission: Submission, command: list[str], files: Mapping[str, bytes
     """Submit a run, or with `dry_run` print it, and return it."""
     with submission.reserved(command, files) as spec:
         replaced = index.sharing_folder_with(submission.entry)
-        (run,) = launch_all(submission, [(submission.entry, spec)], 1, submission.name)
+        (run,) = _launch_all(submission, [(submission.entry, spec)], 1, submission.name)
         if not submission.settings.dry_run:
             index.retire(replaced)
     run._tracker.gives_up = not submission.settings.detach
     return run
 
 
-def launch_all(
+class ArraySubmission(Submission):
+    """The runs of `submit_all`, which share one snapshot of the code."""
+
+    _may_wait = True
+
+    def _choose_targets(self, given: dict[str, Any]) -> targets.Targets:
+        """Keep each run to one CPU, as a cluster would, unless the options say otherwise."""
+        return targets.Targets(given | {"cpu": targets.load(given)[0].cpu or 1})
+
+    def launch(
+        self, function: Callable[[Any], object], items: Iterable[object], parallel: int | None
+    ) -> list[Run]:
+        """Submit a run for each item, or with `dry_run` print them, and return the runs."""
+        if self.settings.down:
+            raise UsageError("down would release the target as the first of these runs ends.")
+        pickled = {call.ITEM_FILE.format(n): call.pack_value(item) for n, item in enumerate(items)}
+        if not pickled:
+            return []
+        command, files = self.python(call.__name__), {call.FILE: call.pack(function)}
+        if not self.settings.dry_run:
+            fetch_ended_runs(self.entry, os.getcwd())
+        self.prepare(command, files | pickled)
+        at_once = parallel or self.drivers.capacity(self.settings.driver_resources)
+        runs = [self._member(command, number) for number in range(len(pickled))]
+        what = f"{counted(len(runs), 'run')} of {self.name}"
+        if self.settings.dry_run:
+            return _launch_all(self, runs, at_once, what)
+        with index.reserving(self.entry):
+            index.retire(self._replaced())
+            return _launch_all(self, runs, at_once, what)
+
+    def _replaced(self) -> list[Entry]:
+        """Refuse a folder that is in use, and list the runs that had it before it was deleted."""
+        folder = self.entry.local
+        validation.refuse_unwritable(Path(folder))
+        earlier = [e for e in index.entries() if folder in (e.local, os.path.dirname(e.local))]
+        is_used = any(Path(folder).glob("*"))
+        if is_used or any(e.needs_fetch or Tracker(e).is_live() for e in earlier):
+            raise UsageError(f"{folder} is taken by earlier runs. Choose another name or out.")
+        return earlier
+
+    def _member(self, command: list[str], number: int) -> Unsent:
+        member, name = copy.copy(self), self.drivers.valid_name(f"{self.name}-{number}")
+        entry = self._place(name, os.urandom(4).hex(), self._wanted / str(number))
+        local = os.path.join(self.entry.local, str(number))
+        member.entry = replace(entry, local=local, packed=time.time(), array=self.name)
+        member.variables = {**self.variables, ITEM: str(number)}
+        own = call.FILE, call.ITEM_FILE.format(number)
+        member._files = {key: self._files[key] for key in own if key in self._files}
+        spec = member.spec(command, slot=number)
+        return member.entry, spec
+
+
+def _launch_all(
     submission: Submission, runs: Sequence[Unsent], at_once: int, what: str
 ) -> list[Run]:
     """Submit or print the runs of a prepared submission. Messages call them `what`."""
@@ -105,7 +164,7 @@ def _announce(submission: Submission, what: str, last: Entry) -> None:
 
 def _what_survives(submission: Submission, entry: Entry) -> str:
     """Tell the user where a new run's files will be."""
-    if entry.slot is not None:
+    if entry.array:
         return f"Their run folders will be in {submission.entry.local}."
     if not entry.folder:
         return "It runs its image's own command, and has no run folder."

@@ -1,4 +1,8 @@
-"""Reading a run's files wherever its storage has them, and bringing them to this machine."""
+"""Reading a run's files wherever its storage has them, and bringing them to this machine.
+
+Nothing here knows which `Storage` a backend has. The run's entry records where the files were put,
+and answers every question about that.
+"""
 
 import contextlib
 import io
@@ -16,7 +20,7 @@ from roving._bundle import credentials, merging
 from roving._bundle.merging import CONFLICTS, REPLACED, Merge, signature
 from roving._errors import RovingError, UsageError
 from roving._messages import counted, describe_size, inform, notice
-from roving._runner import changes, run_record
+from roving._runner import changes, collecting, run_record
 from roving._runs.checkpoints import is_segment, unneeded_segments
 from roving._runs.files import writing
 from roving._runs.index import Entry
@@ -179,6 +183,20 @@ def _repeat_deletions(
             f"Moved {counted(len(moved), 'file')} that {entry.name} deleted or renamed to "
             f"{os.path.join(entry.local, REPLACED)}: {merging.first_few(sorted(moved))}"
         )
+
+
+def delete(entry: Entry, storage: Storage, path: str) -> None:
+    """Delete a folder of a run's from its storage, if it is there."""
+    with contextlib.suppress(NotThere), opened(entry, storage) as files:
+        files.delete(path)
+
+
+def collect_workspace(entry: Entry) -> None:
+    """Bring home what a run wrote in a copy of the user's folder, if its job runner was killed."""
+    if collecting.snapshot_of(entry.local).endswith(entry.id):
+        with writing(Path(entry.local)):
+            for text in collecting.collect(entry.local):
+                notice(f"{entry.name}: {text}")
 
 
 def keep_log(entry: Entry, output: bytes) -> None:

@@ -23,10 +23,9 @@ from roving._bundle.merging import first_few
 from roving._config import Settings
 from roving._errors import RovingError, Unreachable
 from roving._messages import inform, notice
-from roving._runner import collecting, run_record
+from roving._runner import run_record
 from roving._runner.predecessors import why_cancelled
 from roving._runs import index, lookup, outputs
-from roving._runs.files import writing
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
 from roving._runs.record import Record, read_metrics, read_record
@@ -221,7 +220,7 @@ class Tracker:
         self._refresh()
         entry, record = self.entry, None
         if entry.has_folder_here and entry.job and not entry.sweep:
-            self._collect_workspace()
+            outputs.collect_workspace(entry)
         if entry.was_asked_to_stop:
             return self._ending_after_stop(thorough and entry.is_on_volume)
         has_started = entry.job and os.path.exists(run_record.mark_of(entry.local, entry.id))
@@ -259,13 +258,6 @@ class Tracker:
         self._remove_controller()
         self._remove()
         return ending
-
-    def _collect_workspace(self) -> None:
-        """Bring home what it wrote in a copy of the user's folder, if its job runner was killed."""
-        if collecting.snapshot_of(self.entry.local).endswith(self.entry.id):
-            with writing(Path(self.entry.local)):
-                for text in collecting.collect(self.entry.local):
-                    notice(f"{self.name}: {text}")
 
     def _is_anothers(self, record: Record | None) -> bool:
         """Whether its folder, which has this record, still shows an earlier run, or a later one."""
@@ -447,14 +439,7 @@ class Tracker:
             if self.is_held():
                 self.update(is_held=True, held_stash=entry.place.stash)
             else:
-                self._delete(entry.place.stash)
-
-    def _delete(self, stash: str) -> None:
-        with (
-            contextlib.suppress(NotThere),
-            outputs.opened(self.entry, self.backend.storage) as files,
-        ):
-            files.delete(stash)
+                outputs.delete(entry, storage, entry.place.stash)
 
     def conclude(self) -> Ending:
         """Fetch what an ended run would lose, and then remove its job."""
@@ -533,7 +518,7 @@ class Tracker:
                 self.update(is_held=True)
                 return
             if entry.held_stash:
-                self._delete(entry.held_stash)
+                outputs.delete(entry, self.backend.storage, entry.held_stash)
             if entry.is_held:
                 self.update(is_held=False, held_stash="")
             remove = self.drivers.erase if entry.settings.get("down") else self.drivers.remove

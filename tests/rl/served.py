@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from roving._web.listener import Address, HttpListener
 from roving.rl._collect.rollout import Parameters
 from roving.rl._serving.app import App
-from roving.rl._serving.configure import configure_serving, server_settings
-from roving.rl._serving.experience import Clients
+from roving.rl._serving.configure import configure_serving
+from roving.rl._serving.policies import Clients
 from roving.rl._serving.requests import RequestError, read_call
 from roving.rl._serving.schemas import Schemas
-from roving.rl._serving.service import Service
+from roving.rl._serving.service import ServerSettings, Service
+from roving.settings import parse_struct
 
 TOKEN = "open-sesame"
 LINE = {"type": "Box", "shape": [1]}
@@ -30,14 +31,16 @@ class Desk:
         file = folder / "spaces.json"
         spaces = {"observations": observations, "actions": actions, "action_mask": mask}
         file.write_text(json.dumps(spaces))
-        shape = {"rollout_steps": 4, "envs_per_worker": 2}
+        shape = {"rollout_steps": 4, "envs" if algorithm == "dqn" else "envs_per_worker": 2}
         settings = ({"batch_steps": 8, "envs": 2} if algorithm == "ppo" else shape) | settings
         self.config = configure_serving(algorithm, "", str(file), settings, {"out": folder / "run"})
         self.clients = Clients(self.config, lambda: None, self._never_wait)
         self.publish(0)
         self.now, env = 0.0, self.config.environment
         schemas = Schemas(env.observations, env.actions, env.pixels)
-        self.service = Service(self.clients, schemas, server_settings(settings), lambda: self.now)
+        self.service = Service(
+            self.clients, schemas, parse_struct(ServerSettings, settings), lambda: self.now
+        )
 
     def publish(self, version):
         vector, moments = self.config.build().starting_point()

@@ -14,7 +14,7 @@ from pettingzoo.utils.wrappers import BaseWrapper
 from benchmarks.games_search import connect_four_search, perfect_tic_tac_toe
 from roving import UsageError, rl
 from roving._cli import policies
-from roving._cli.output import show_match
+from roving._cli.policies import show_match
 from roving._runs.checkpoints import encode
 from roving.rl._collect.evaluator import Episode, Failure
 from roving.rl._envs.pettingzoo_rules import resolve_any

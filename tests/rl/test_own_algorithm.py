@@ -110,7 +110,7 @@ def test_an_algorithms_own_state_is_saved_by_name_and_restored(tmp_path):
     algorithm = config.build()
     algorithm.attach(SimpleNamespace(workers=0))
     with open_folder(config) as folder, pytest.raises(KeyboardInterrupt):
-        Training(config, folder, algorithm).run(None, interrupt)
+        Training(folder, algorithm).run(None, interrupt)
     saved = checkpoints.read(newest_checkpoint(tmp_path))
     assert saved.tensors["learner.temperature.adam.mu"].tolist() == [7, 7]
     temperature = algorithm.from_checkpoint(saved).extra["temperature"]

@@ -21,9 +21,8 @@ from roving.rl._envs.environment import actions_of
 from roving.rl._policy.flat import decoder
 from roving.rl._policy.spaces import BinnedActions, origin_of, scaled
 from roving.rl._serving.client import _array_maker
-from roving.rl._serving.episodes import ActionRequest
+from roving.rl._serving.policies import ActionRequest, InferenceOnly
 from roving.rl._serving.schemas import Schemas
-from roving.rl._serving.server import InferenceOnly
 
 KEPT = Path(__file__).parent / "format-1"
 LINE, SWITCH = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)

@@ -25,7 +25,7 @@ from roving._web.listener import Address
 from roving.rl._evaluate import evaluate_run
 from roving.rl._experiments import from_words
 from roving.rl._policy.spaces import BoxActions, BoxObservations, Composite, Discrete
-from roving.rl._serving.configure import read_spaces
+from roving.rl._serving.spaces_file import read_spaces
 
 SPACES = """\
 [observations]

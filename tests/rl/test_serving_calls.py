@@ -11,10 +11,13 @@ from roving.rl._collect.evaluator import EpisodeSpec
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BinnedActions, BoxActions, BoxObservations
+from roving.rl._policy_files import load_saved
+from roving.rl._serving.policies import InferenceOnly
 from roving.rl._serving.requests import RequestError, read_call
 from roving.rl._serving.schemas import Schemas
-from roving.rl._serving.server import InferenceOnly
 from roving.rl._serving.service import ServerSettings, Service
+from roving.rl._train import open_folder
+from roving.rl._training.training import Training
 
 pytestmark = pytest.mark.pure
 
@@ -248,6 +251,36 @@ def test_an_evaluation_is_enough_new_episodes_of_the_policys_own(tmp_path):
     desk.play("c", 3, 1, truncated=True)
     assert evaluation() == [2, 3]
     assert evaluation() == []
+
+
+def test_an_episode_of_dqn_is_evaluated_though_epsilon_has_fallen_meanwhile(tmp_path):
+    desk = Desk(tmp_path, "dqn", eval_episodes=1)
+    desk("start_episode")
+    desk("get_action", observation=[0])
+    desk.publish(5)
+    desk("end_episode", reward=3)
+    assert [episode.reward for episode in desk.clients.play(None, [EpisodeSpec(0)])] == [3]
+
+
+@pytest.mark.slow
+def test_an_early_policy_is_not_kept_as_the_best_if_later_ones_cannot_be_evaluated(tmp_path):
+    desk = Desk(tmp_path, eval_episodes=1, epochs=1)
+    desk.play("own", 0, 8)
+    desk("start_episode")
+
+    def log_more(metrics):
+        kept.append(training.best and training.best.iteration)
+        for _ in range(12):
+            desk("log_action", observation=[0], action=1)
+        return metrics["iteration"] == 6
+
+    kept = []
+    desk.clients.algorithm.attach(desk.clients)
+    with open_folder(desk.config) as folder:
+        training = Training(folder, desk.clients.algorithm)
+        training.run(log_more, lambda: None)
+    assert kept == [1] * 5 + [None]
+    assert load_saved(desk.config.path).iteration == 6
 
 
 def test_apex_explores_by_episode_and_gives_priorities(tmp_path):

@@ -5,17 +5,11 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from roving._errors import RovingError
-from roving._messages import counted, show_return
-
-if TYPE_CHECKING:
-    from roving.rl._collect.evaluation import Returns
-    from roving.rl._league.matches import Match
-    from roving.rl._train import Result
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run's name, folder or id.")]
@@ -56,34 +50,6 @@ def show_result(for_programs: object, for_people: str, *, as_json: bool) -> None
         raise RovingError(
             f"Could not print the result: {error.strerror}. Send standard output elsewhere."
         ) from error
-
-
-def show_evaluation(returns: "Result | Returns") -> str:
-    """Format a mean return with its standard error, and below it any means of the info."""
-    error = "" if returns.return_stderr is None else f" ± {show_return(returns.return_stderr)}"
-    spread = f"std {show_return(returns.return_std)}, {counted(returns.episodes, 'episode')}"
-    lines = [f"Evaluation return: {show_return(returns.return_mean)}{error} ({spread})"]
-    lines += (f"Mean {key}: {show_return(mean)}" for key, mean in returns.info.items())
-    lines += (f"Return of {name}: {show_return(mean)}" for name, mean in returns.policies.items())
-    return "\n".join(lines)
-
-
-def show_match(match: "Match", opponent: str) -> str:
-    """Format a policy's points with their standard error, and below them its results by side."""
-    if not match.games:
-        return "No game was finished."
-    error = "" if match.points_stderr is None else f" ± {match.points_stderr:.3f}"
-    rows = [
-        [name, *(f"{count:,}" for count in each[:4]), f"{each.points:.3f}"]
-        for name, each in {**match.sides, "both": match}.items()
-    ]
-    # Where each game is worth the same, the return says no more than the points.
-    has_stakes = abs(match.return_mean - (2 * match.points - 1)) > 1e-9
-    stakes = f"; mean return {show_return(match.return_mean)}" if has_stakes else ""
-    return (
-        f"The policy's points against {opponent}: {match.points:.3f}{error}{stakes}\n"
-        f"{table(['As', 'Games', 'Wins', 'Draws', 'Losses', 'Points'], rows)}"
-    )
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -162,12 +162,15 @@ def _serve_here(
     as_json: bool,
 ) -> None:
     from roving._web.tokens import token_for
-    from roving.rl._serving.configure import server_settings
     from roving.rl._serving.server import Server, serve_and_learn
+    from roving.rl._serving.service import ServerSettings
+    from roving.settings import parse_struct
 
     token = token_for(config.path)
     announce = partial(_announce, _about(token))
-    server = Server(address, token.value, server_settings(experiment.settings), announce)
+    server = Server(
+        address, token.value, parse_struct(ServerSettings, experiment.settings), announce
+    )
     with here.showing(config, secret=token.value) as (show, register):
         metrics, best = serve_and_learn(config, server, show, register)
     summary = training.summary_of(str(config.path), metrics, {"return_mean": best})

@@ -16,7 +16,8 @@ from typer.core import TyperCommand
 from typer.main import get_command
 
 from roving._cli.launch import Launch, is_inside_a_run, key_and_value, with_launch_options
-from roving._cli.output import JsonFlag, show_evaluation, show_result, stray_output_to_stderr
+from roving._cli.output import JsonFlag, show_result, stray_output_to_stderr
+from roving._cli.policies import show_evaluation
 from roving._cli.run import attach
 from roving._config.fields import as_text, fields_of, help_of
 from roving._errors import MissingExtra, RovingError, UsageError

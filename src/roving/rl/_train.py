@@ -167,7 +167,7 @@ def run_training(
         )
         stack.enter_context(algorithm.connect(workers, signals.check))
         stack.enter_context(threadpool_limits(1))
-        training = Training(algorithm.config, folder, algorithm, comparison=comparison)
+        training = Training(folder, algorithm, comparison=comparison)
         training.run(callback, signals.check)
         policy, returns, rated = training.conclude()
         measured = returns.return_mean, returns.return_std, returns.return_stderr, returns.episodes

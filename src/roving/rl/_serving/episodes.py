@@ -1,21 +1,21 @@
 """Clients' episodes, from their open steps to the rollouts that a learner takes.
 
 An `OpenEpisode` has its return so far, and the step whose reward is still coming in. Finished steps
-wait in a `StepBuffer`, which packs them into the grid that `rollout.py` explains. `ServedPolicy` is
-what the service asks of the policy behind it.
+wait in a `StepBuffer`, which packs them into the grid that `rollout.py` explains.
 """
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from roving.rl._collect.evaluator import Episode
 from roving.rl._collect.rollout import ReturnAccumulator, Rollout, RolloutArrays
 from roving.rl._math.arrays import Array
-from roving.rl._serving.requests import LARGEST, Json, RequestError
+from roving.rl._serving.requests import LARGEST, invalid
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 _MOST_EPISODES = 100_000
@@ -138,73 +138,34 @@ def _pack(pieces: list[_Piece], shape: tuple[int, int], episodes: list[Episode])
     return Rollout(grid, discounted, float(versions[valid].mean(dtype=np.float64)), episodes)
 
 
+@dataclass(slots=True)
 class OpenEpisode:
     """An episode that a client is playing."""
 
-    def __init__(
-        self,
-        accumulator: ReturnAccumulator,
-        *,
-        trains: bool,
-        epsilon: float = 0.0,
-        lstm_state: Array = None,
-    ) -> None:
-        self.accumulator, self.trains, self.epsilon = accumulator, trains, epsilon
-        self.lstm_state = lstm_state
-        """The recurrent state, if the policy has an LSTM."""
-        self.has_logged_actions = False
-        self.queue = StepQueue()
-        self.pending: PendingStep | None = None
-        self._reward = 0.0
+    accumulator: ReturnAccumulator
+    trains: bool
+    epsilon: float = 0.0
+    explores_most: bool = False
+    """Whether it is among those that explore most, and so says little of the policy."""
+    lstm_state: Array = None
+    has_logged_actions: bool = False
+    queue: StepQueue = field(default_factory=deque)
+    pending: PendingStep | None = None
+    reward: float = 0.0
+    """The pending step's reward so far."""
 
     def refuse_excess(self, reward: float) -> None:
-        if abs(total := self._reward + reward) > LARGEST:
-            raise RequestError(
-                422,
-                "invalid",
+        if abs(total := self.reward + reward) > LARGEST:
+            raise invalid(
                 f"The rewards for one action would add up to {total:g}, and the limit is "
-                f"{LARGEST:g} either way. Scale them down.",
+                f"{LARGEST:g} either way. Scale them down."
             )
-
-    def add_reward(self, reward: float) -> None:
-        self._reward += reward
 
     def close_step(self, outcome: Array | None) -> Step | None:
         """Finish the pending step with the next observation, or with None at termination."""
-        pending, reward, self.pending, self._reward = self.pending, self._reward, None, 0.0
+        pending, reward, self.pending, self.reward = self.pending, self.reward, None, 0.0
         if pending is None:
             self.accumulator.total += reward  # It came before any action, so none has earned it.
             return None
         (learnt,), (discounted,) = self.accumulator.add([reward])
         return Step(pending, learnt, discounted, outcome)
-
-
-class ActionRequest(NamedTuple):
-    """An observation that waits for the policy."""
-
-    episode: OpenEpisode
-    observation: Array
-    logged: Array | None
-    """The action, if the client has chosen it."""
-
-
-class ActionResponse(NamedTuple):
-    """The policy's action for one observation."""
-
-    action: Any
-    """The action as an environment takes it."""
-    pending: PendingStep
-
-
-class ServedPolicy(Protocol):
-    """The policy behind a service, which may or may not be learning."""
-
-    def begin(self, training_enabled: bool) -> OpenEpisode: ...
-
-    def act(self, requests: Sequence[ActionRequest]) -> list[ActionResponse]:
-        """Choose all the actions in one pass of the network. No two are of the same episode."""
-
-    def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
-        """Keep a finished step. It is called only for an episode that `trains`."""
-
-    def metrics(self) -> Json: ...

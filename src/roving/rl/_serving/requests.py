@@ -21,6 +21,10 @@ class RequestError(Exception):
         self.status, self.code = status, code
 
 
+def invalid(message: str) -> RequestError:
+    return RequestError(422, "invalid", message)
+
+
 class _Call(Struct, kw_only=True, forbid_unknown_fields=True):
     sequence: Annotated[int, Meta(ge=0)] | None = None
 
@@ -87,7 +91,7 @@ def read_call(path: str, body: bytes) -> Call:
     except msgspec.ValidationError as error:
         fields = ", ".join(CALLS[path].__struct_fields__)
         message = f"The body does not fit {path}: {str(error)[:200]}. It takes {fields}."
-        raise RequestError(422, "invalid", message) from None
+        raise invalid(message) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         is_not_finite = b"nan" in body.lower() or b"inf" in body.lower()
         advice = "JSON has no NaN or infinity." if is_not_finite else "Send one object, in UTF-8."

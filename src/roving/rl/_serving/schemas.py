@@ -26,7 +26,7 @@ from roving.rl._policy.spaces import (
     SquashedActions,
     unmasked,
 )
-from roving.rl._serving.requests import LARGEST, Json, RequestError
+from roving.rl._serving.requests import LARGEST, Json, RequestError, invalid
 
 _LEAST_BODY_LIMIT = 1 << 20
 # A double at full length, with a comma and some indentation.
@@ -67,7 +67,7 @@ class Numbers:
         if not fits.all():
             place = tuple(np.argwhere(~fits)[0].tolist())
             kind = "a whole number" if self._whole else "a number"
-            raise _invalid(
+            raise invalid(
                 f"{name}{''.join(f'[{index}]' for index in place)} is {numbers[place]:g}. "
                 f"Give {kind} from {self._low[place]:g} to {self._high[place]:g}."
             )
@@ -92,7 +92,7 @@ class Numbers:
         wanted = f"lists of numbers of shape {list(self._shape)}" if self._shape else "one number"
         if len(self._shape) == 1:
             wanted = f"a list of {self._shape[0]} numbers"
-        return _invalid(f"{name} {evidence}. Give {wanted}.")
+        return invalid(f"{name} {evidence}. Give {wanted}.")
 
 
 class Parts:
@@ -109,7 +109,7 @@ class Parts:
         if not isinstance(value, dict) or value.keys() != set(self._names):
             found = f"has the parts {reprlib.repr([*value])}" if isinstance(value, dict) else None
             wanted = f"an object with the keys {', '.join(self._names)}"
-            raise _invalid(
+            raise invalid(
                 f"{name} {found or f'is {reprlib.repr(value)}'}. "
                 f"Give {f'a list of {len(self._names)} parts' if self._is_list else wanted}."
             )
@@ -158,7 +158,7 @@ class Schemas:
         """The row that a rollout would hold. An episode's last observation needs no mask."""
         space, observation = self._observations, self.observation.read(value, "observation")
         if mask is not None and not self.mask:
-            raise _invalid(
+            raise invalid(
                 f"The mask is read from observation[{MASK_KEY!r}]. Leave out mask."
                 if isinstance(space, Masked)
                 else "The server's policy has no action mask, so it cannot honour one. Leave out "
@@ -179,7 +179,7 @@ class Schemas:
         if isinstance(space.actions, MultiBinary):
             action = np.stack([1 - action, action], axis=1).ravel()
         if (action > unpacked(space, observation)[-space.mask_size :]).any():
-            raise _invalid("action is one that its mask forbids. Give one that the mask allows.")
+            raise invalid("action is one that its mask forbids. Give one that the mask allows.")
 
     def action_row(self, value: object) -> Array:
         numbers: Array = self.action.read(value, "action")
@@ -198,7 +198,7 @@ def _read_mask(space: Masked, given: object, is_last: bool) -> masks.Allowed:
     if given is None:
         if is_last:
             return np.ones(space.mask_size, bool)
-        raise _invalid(
+        raise invalid(
             f"The policy needs an action mask. Give mask, from {masks.PLACES[space.source]}, or "
             "train with action_masks=false."
         )
@@ -208,7 +208,7 @@ def _read_mask(space: Masked, given: object, is_last: bool) -> masks.Allowed:
             raise masks.BadMask.empty()
     except (masks.BadMask, RecursionError) as error:
         found = error if isinstance(error, masks.BadMask) else "a mask that is nested too deeply"
-        raise _invalid(
+        raise invalid(
             f"The call has {found}. Give a list of {space.mask_size} numbers, with 1 for each "
             "action that is allowed and 0 for each other."
         ) from None
@@ -238,7 +238,3 @@ def _schema_of(space: Observations | BoxActions | MultiBinary) -> Numbers | Part
             origin = np.reshape(space.origin, space.shape)
             return Numbers(space.shape, origin - LARGEST, origin + LARGEST)
     return Numbers(space.shape)
-
-
-def _invalid(message: str) -> RequestError:
-    return RequestError(422, "invalid", message)

@@ -2,29 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from roving._web.listener import Address, HttpListener
-from roving.rl._collect.rollout import ReturnAccumulator
 from roving.rl._collect.survey import first_observations
-from roving.rl._policy.flat import decoder
 from roving.rl._policy.policy import Policy
 from roving.rl._serving.app import App
-from roving.rl._serving.episodes import (
-    ActionRequest,
-    ActionResponse,
-    OpenEpisode,
-    PendingStep,
-    Step,
-)
-from roving.rl._serving.experience import Clients
-from roving.rl._serving.requests import Json
+from roving.rl._serving.policies import Clients, InferenceOnly
 from roving.rl._serving.schemas import Schemas
 from roving.rl._serving.service import ServerSettings, Service
 from roving.rl._train import for_folder, open_folder
@@ -32,36 +21,6 @@ from roving.rl._training.algorithm import RunConfig
 from roving.rl._training.loop import Callback, Row
 from roving.rl._training.training import Training
 from roving.runs import DeferredSignals
-
-
-class InferenceOnly:
-    """Serves any saved policy without training it, with a recurrent state for each episode."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._decode = decoder(policy.architecture.actions)
-        self._first_state = np.zeros(policy.architecture.state_size, np.float32)
-
-    def begin(self, training_enabled: bool) -> OpenEpisode:
-        return OpenEpisode(ReturnAccumulator(1, None), trains=False, lstm_state=self._first_state)
-
-    def act(self, requests: Sequence[ActionRequest]) -> list[ActionResponse]:
-        observations = np.array([request.observation for request in requests])
-        lstm_states = np.array([request.episode.lstm_state for request in requests])
-        outputs, lstm_states = self._policy.forward(observations, lstm_states)
-        for request, lstm_state in zip(requests, lstm_states, strict=True):
-            request.episode.lstm_state = lstm_state.copy()
-        return [
-            ActionResponse(self._decode(row), PendingStep(request.observation, row, 0.0, 0))
-            for request, row in zip(requests, outputs, strict=True)
-        ]
-
-    def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
-        raise AssertionError("None of its episodes trains.")
-
-    def metrics(self) -> Json:
-        return {"training": False}
-
 
 _TOTALS = "dropped_steps", "abandoned_episodes"
 
@@ -121,27 +80,19 @@ def serve_and_learn(
             config = config.fitted_to(first_observations(config.environment))
         env = config.environment
         clients = Clients(config, open_up, check_stop)
-        schemas = Schemas(env.observations, config.build().architecture.actions, env.pixels)
+        schemas = Schemas(env.observations, clients.algorithm.architecture.actions, env.pixels)
         service = Service(clients, schemas, server.settings)
         before = (folder.metrics() or [{}])[-1]
-        learner = clients.learner()
+        clients.algorithm.attach(clients)
         stack.enter_context(threadpool_limits(1))
-        training = Training(config, folder, learner, partial(_metrics_of, service, before))
+        training = Training(folder, clients.algorithm, partial(_metrics_of, service, before))
         if config.budget.seconds:
             deadline = time.monotonic() + config.budget.seconds - before.get("seconds", 0)
         with suppress(_OutOfTime):
             training.run(callback, check_stop)
-        metrics = folder.metrics()
-        evaluations = [
-            (row["eval_return_mean"], row["iteration"])
-            for row in metrics
-            if row.get("eval_return_mean") is not None
-        ]
-        if not evaluations:
-            return metrics, None
-        best, iteration = max(evaluations)
-        folder.update(result={"iteration": iteration, "return_mean": best})
-        return metrics, best
+        if best := training.best:
+            folder.update(result={"iteration": best.iteration, "return_mean": best.return_mean})
+        return folder.metrics(), best.return_mean if best else None
 
 
 def _metrics_of(service: Service, before: Row) -> Row:

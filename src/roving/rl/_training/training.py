@@ -89,14 +89,13 @@ class Training(Loop[Progress]):
 
     def __init__(
         self,
-        config: RunConfig,
         folder: RunFolder,
         algorithm: Algorithm[Any, Any],
         further_metrics: Callable[[], Row] = dict,
         comparison: Comparison | None = None,
     ) -> None:
         """Start or resume. `comparison` says how the environment differs from the folder's."""
-        self._config = config
+        self._config = config = algorithm.config
         self._folder = folder
         self._algorithm = algorithm
         self._further_metrics = further_metrics
@@ -113,6 +112,11 @@ class Training(Loop[Progress]):
         self._fingerprint = comparison.now if comparison else stored
         if comparison and comparison.changes:
             self._now = self._now._replace(best=self._measured_again(self._now.best))
+        self._last_evaluated = self._now.totals.iteration
+
+    @property
+    def best(self) -> Best | None:
+        return self._now.best
 
     def run(self, callback: TrainingCallback | None, check_stop: Callable[[], None]) -> None:
         """Iterate until the budget is met, or `callback` says to stop."""
@@ -222,6 +226,12 @@ class Training(Loop[Progress]):
             **done.metrics,
             **self._further_metrics(),
         }
+        if evaluation and evaluation.episodes:
+            self._last_evaluated = iteration
+        elif evaluation and best and iteration > 2 * self._last_evaluated + _PATIENCE:
+            # A server has nothing to judge by if its clients choose actions in every episode.
+            best = None
+            notices.warning("Most of the run has had no evaluation, so it keeps its latest policy.")
         if evaluation:
             judged = self._judged(done.state, evaluation)
             best, returns = self._better(best, judged), summarise_returns(evaluation.episodes)

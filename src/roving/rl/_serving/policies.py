@@ -1,10 +1,13 @@
-"""A server's clients as a learner's `Collector`. To the service, this is the `ServedPolicy`."""
+"""The policy behind a server: a saved one, or a learner's, to which the clients are actors.
+
+`act` chooses all its actions in one pass of the network. No two are of the same episode.
+"""
 
 import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,23 +15,60 @@ from roving.rl._algorithms.gradient import GradientAlgorithm
 from roving.rl._collect.behaviour import Behaviour
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.rollout import Parameters, ReturnAccumulator, Rollout
+from roving.rl._math.arrays import Array
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy import distributions
-from roving.rl._policy.flat import batch_decoder
+from roving.rl._policy.flat import batch_decoder, decoder
 from roving.rl._policy.policy import Policy
-from roving.rl._serving.episodes import (
-    ActionRequest,
-    ActionResponse,
-    OpenEpisode,
-    PendingStep,
-    Step,
-    StepBuffer,
-)
+from roving.rl._serving.episodes import OpenEpisode, PendingStep, Step, StepBuffer
 from roving.rl._serving.requests import Json
 from roving.rl._training.algorithm import RunConfig
 
 # Where actors explore differently, as in Ape-X, episodes take turns at being this many actors.
 _ACTORS = 8
+
+
+class ActionRequest(NamedTuple):
+    """An observation that waits for the policy."""
+
+    episode: OpenEpisode
+    observation: Array
+    logged: Array | None
+    """The action, if the client has chosen it."""
+
+
+class ActionResponse(NamedTuple):
+    """The policy's action for one observation."""
+
+    action: Any
+    """The action as an environment takes it."""
+    pending: PendingStep
+
+
+class InferenceOnly:
+    """Serves any saved policy without training it, with a recurrent state for each episode."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._decode = decoder(policy.architecture.actions)
+        self._first_state = np.zeros(policy.architecture.state_size, np.float32)
+
+    def begin(self, training_enabled: bool) -> OpenEpisode:
+        return OpenEpisode(ReturnAccumulator(1, None), trains=False, lstm_state=self._first_state)
+
+    def act(self, requests: Sequence[ActionRequest]) -> list[ActionResponse]:
+        observations = np.array([request.observation for request in requests])
+        lstm_states = np.array([request.episode.lstm_state for request in requests])
+        outputs, lstm_states = self._policy.forward(observations, lstm_states)
+        for request, lstm_state in zip(requests, lstm_states, strict=True):
+            request.episode.lstm_state = lstm_state.copy()
+        return [
+            ActionResponse(self._decode(row), PendingStep(request.observation, row, 0.0, 0))
+            for request, row in zip(requests, outputs, strict=True)
+        ]
+
+    def metrics(self) -> Json:
+        return {"training": False}
 
 
 class Clients:
@@ -42,7 +82,7 @@ class Clients:
         """`on_ready` is called when there is first a policy to act with."""
         algorithm = config.build()
         assert isinstance(algorithm, GradientAlgorithm)
-        self._algorithm, self._rollouts = algorithm, algorithm.rollouts
+        self.algorithm, self._rollouts = algorithm, algorithm.rollouts
         self._seed, self._on_ready, self._check_stop = config.seed, on_ready, check_stop
         self._space = algorithm.architecture.actions
         self._decode = batch_decoder(self._space)
@@ -56,11 +96,6 @@ class Clients:
         self._judged: deque[Episode] = deque(maxlen=config.settings.eval_episodes)
         self._judging = threading.Lock()
 
-    def learner(self) -> GradientAlgorithm[Any]:
-        """The run's algorithm, ready to learn from these clients."""
-        self._algorithm.attach(self)
-        return self._algorithm
-
     def _epsilon(self, actor: int) -> float:
         return self._rollouts.exploration.epsilon(actor, _ACTORS, self._behaviour.version)
 
@@ -71,7 +106,7 @@ class Clients:
         return self.buffer.rollouts
 
     def publish(self, parameters: Parameters) -> None:
-        self._behaviour = Behaviour(self._algorithm.model, self._rollouts, parameters)
+        self._behaviour = Behaviour(self.algorithm.model, self._rollouts, parameters)
         if not self._is_ready:
             self._is_ready = True
             self._rng = generator(self._seed, Stream.ACTIONS, parameters.version)
@@ -99,7 +134,8 @@ class Clients:
     def begin(self, training_enabled: bool) -> OpenEpisode:
         accumulator = ReturnAccumulator(self._rollouts.gamma, self._rollouts.reward_clip)
         epsilon = self._epsilon(next(self._actors)) if training_enabled else 0.0
-        return OpenEpisode(accumulator, trains=training_enabled, epsilon=epsilon)
+        explores_most = epsilon > self._epsilon(_ACTORS // 2)
+        return OpenEpisode(accumulator, training_enabled, epsilon, explores_most)
 
     def act(self, requests: Sequence[ActionRequest]) -> list[ActionResponse]:
         behaviour = self._behaviour  # The learner may publish another meanwhile.
@@ -124,15 +160,10 @@ class Clients:
         ]
 
     def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
-        finished = (
-            Episode(episode.accumulator.total, episode.accumulator.steps) if is_last else None
-        )
-        # The actors that explore most say little of the policy.
-        if (
-            finished
-            and not episode.has_logged_actions
-            and episode.epsilon <= self._epsilon(_ACTORS // 2)
-        ):
+        """Keep a finished step of an episode that trains."""
+        total, steps = episode.accumulator.total, episode.accumulator.steps
+        finished = Episode(total, steps) if is_last else None
+        if finished and not (episode.has_logged_actions or episode.explores_most):
             with self._judging:
                 self._judged.append(finished)
         self.buffer.add(episode.queue, step, finished)

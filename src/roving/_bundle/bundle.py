@@ -24,7 +24,8 @@ from roving._bundle.snapshot import Snapshot
 from roving._config import Settings
 from roving._errors import UsageError
 from roving._messages import inform
-from roving._runner.frozen import FrozenCode, below, is_code
+from roving._runner.frozen import FrozenCode, is_code
+from roving._runner.paths import below
 from roving._variables import BUNDLE
 
 _COMMAND = b'#!/bin/sh\nexec python3 -m roving "$@"\n'

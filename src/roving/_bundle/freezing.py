@@ -22,6 +22,7 @@ from roving._variables import home
 
 _RECENT, _MOST_RECENT = "snapshots.json", 8
 _DIGESTS = "digests.json"
+_COPIED = "frozen", "copy_on_write", "paths"
 
 _SITECUSTOMIZE = '''"""Python imports this as it starts, in a job that has frozen code."""
 import importlib, os, sys
@@ -161,8 +162,7 @@ def _write_hooks(hooks: Path, snapshot: str, origins: Mapping[str, str]) -> None
     files = {
         "sitecustomize.py": _SITECUSTOMIZE,
         "_roving/__init__.py": "",
-        "_roving/frozen.py": source_of(frozen.__name__),
-        "_roving/copy_on_write.py": source_of("roving._runner.copy_on_write"),
+        **{f"_roving/{name}.py": source_of(f"roving._runner.{name}") for name in _COPIED},
         "roving.bash": bash.replace("@HOOKS@", hooks_folder).replace("@CASES@", "\n".join(cases)),
         "bin/python": _PYTHON.replace("@HOOKS@", hooks_folder),
         "bin/python3": _PYTHON.replace("@HOOKS@", hooks_folder),

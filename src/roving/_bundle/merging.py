@@ -25,7 +25,8 @@ from typing import NamedTuple, TypedDict
 
 from roving._messages import counted
 from roving._runner import disk
-from roving._runner.changes import digest, is_plain_folder
+from roving._runner.changes import digest
+from roving._runner.paths import is_plain_folder
 from roving._variables import home
 
 CONFLICTS, REPLACED = "conflicts", "replaced"

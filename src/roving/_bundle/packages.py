@@ -26,7 +26,8 @@ from roving._bundle import credentials
 from roving._bundle.library import ROVING
 from roving._bundle.snapshot import Rules, Snapshot
 from roving._messages import notice
-from roving._runner.frozen import below, is_code
+from roving._runner.frozen import is_code
+from roving._runner.paths import below
 from roving._variables import BUNDLE
 
 _MOST_ENTRIES, _MOST_IN_ONE_FOLDER = 100_000, 5000

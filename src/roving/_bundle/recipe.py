@@ -22,8 +22,8 @@ from roving._bundle.environment import INSTALLER, InstallPlan
 from roving._bundle.requirements import names_pinned, of_roving, without_roving
 from roving._bundle.snapshot import Rules, Snapshot
 from roving._config import Settings, read_text
-from roving._runner.collecting import folders_above
 from roving._runner.installer import JAX_FOR_CUDA, JAX_PLUGIN
+from roving._runner.paths import folders_above
 
 _REQUIREMENTS = re.compile(r"(.*/)?(.*requirements.*\.txt|requirements/.*\.txt|pyproject\.toml)")
 

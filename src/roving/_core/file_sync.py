@@ -30,6 +30,7 @@ from roving._errors import UsageError
 from roving._messages import notice
 from roving._runner import changes, transfer
 from roving._runner.packets import Kind
+from roving._runner.paths import PARTIAL
 from roving._runner.transfer import CODE, RUN, Given, packet
 from roving._variables import RUN_DIR
 
@@ -271,7 +272,7 @@ class JobFiles(transfer.Peer):
             *self._written_by_jobs(),
             *self._run_folders(),
         }
-        data = sorted(name for name in names if not name.endswith((".py", transfer.PARTIAL)))
+        data = sorted(name for name in names if not name.endswith((".py", PARTIAL)))
         stale = {name: facts for name in data if (facts := self._if_stale(name))}
         left_out = [f"{CODE}/{name}" for name in project.left_out] if project else []
         sent = self._within_limit(stale)

@@ -9,7 +9,7 @@ They use the standard library alone and run on Python 3.8, since the image is th
 - `host_helper` does on a plain host what a cluster's engine would do.
 - `installer` installs a project's packages. It is one file, which is copied as it is.
 
-The other modules serve these. `changes`, `transfer` and `file_sync` bring a job's files home. On a
-shared disk, `frozen`, `workspace`, `copy_on_write`, `other_programs` and `collecting` keep later
-edits from reaching a job.
+The other modules serve these. `changes` keeps a run's files for a fetch, and `file_sync` sends a
+worker's over the link, by the protocol in `transfer`. On a shared disk, `shared_disk` keeps later
+edits from reaching a job, with `frozen`, `workspace` and their helpers.
 """

@@ -3,6 +3,9 @@
 A `Watcher` compares the folder with what was shipped. A `Stash` keeps the changes in a place that
 outlasts the job, as `files/` and `changes.json`, until they are fetched. On Linux, `Inotify`
 reports writes as they happen, so that a folder need not be scanned.
+
+The list of changes has the digest of each file as it was shipped. A fetch overwrites only a file
+that has that digest, or that an earlier fetch wrote, so no clock decides whether a file survives.
 """
 
 from __future__ import annotations
@@ -18,10 +21,18 @@ import stat
 import struct
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from roving._runner import disk
+from roving._runner.paths import (
+    PARTIAL,
+    discard,
+    folders_above,
+    has_any,
+    is_plain_folder,
+    partial_in,
+)
 
 FILES, MANIFEST = "files", "changes.json"
 
@@ -30,7 +41,7 @@ _CACHES = {
     ".pytest_cache", ".ruff_cache", ".tox", ".triton", "__pycache__", "node_modules",
 }  # fmt: skip
 _MARKS_OF_A_CACHE = "CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"
-_TEMPORARY_ENDINGS = ".pyc", ".tmp", ".swp", "~", ".roving-partial"
+_TEMPORARY_ENDINGS = ".pyc", ".tmp", ".swp", "~", PARTIAL
 _LEAST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 20
 
@@ -95,49 +106,42 @@ def digest_of_link(target: str) -> str:
     return "link:" + hashlib.sha256(os.fsencode(target)).hexdigest()
 
 
-def walk(folder: str, skipped: Iterable[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield each file, link and folder by its relative path, but for caches and mounted folders."""
-    excluded, pending = set(skipped), [""]
-    while pending:
-        below = pending.pop()
-        try:
-            names = sorted(os.listdir(os.path.join(folder, below)))
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            # The command has just removed it, or has closed it to its own user.
-            continue
-        for name in names:
-            path = os.path.join(folder, below, name)
-            try:
-                facts = os.lstat(path)
-            except (FileNotFoundError, NotADirectoryError, PermissionError):
-                continue
-            if path in excluded or not is_wanted(path, facts):
-                continue
-            if stat.S_ISDIR(facts.st_mode):
-                pending.append(os.path.join(below, name))
-            yield os.path.join(below, name), facts
-
-
 def is_wanted(path: str, facts: os.stat_result) -> bool:
     """Whether it is a file, link or folder, and neither temporary, a cache nor mounted."""
-    if stat.S_ISDIR(facts.st_mode):
-        return not (_is_cache(path) or os.path.ismount(path))
     name = os.path.basename(path)
+    if stat.S_ISDIR(facts.st_mode):
+        # `ismount` alone would take a system call for each folder above.
+        is_mounted = facts.st_dev != os.stat(os.path.dirname(path)).st_dev and os.path.ismount(path)
+        return not (is_mounted or name in _CACHES or has_any(path, *_MARKS_OF_A_CACHE))
     is_temporary = name.endswith(_TEMPORARY_ENDINGS) or name.startswith(".nfs")
     return not is_temporary and (stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode))
 
 
-def _is_cache(folder: str) -> bool:
-    marks = (os.path.join(folder, mark) for mark in _MARKS_OF_A_CACHE)
-    return os.path.basename(folder) in _CACHES or any(map(os.path.exists, marks))
+def walk(
+    folder: str, wants: Callable[[str, os.stat_result], bool] = is_wanted
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield each entry that `wants` accepts by its relative path, a folder before its entries."""
+    # The command may just have removed an entry, or closed it to its own user.
+    if_gone = contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError)
+    pending = [""]
+    while pending:
+        within, names = pending.pop(), []
+        with if_gone:
+            names = sorted(os.listdir(os.path.join(folder, within)))
+        for name in (os.path.join(within, name) for name in names):
+            with if_gone:
+                if wants(path := os.path.join(folder, name), facts := os.lstat(path)):
+                    if stat.S_ISDIR(facts.st_mode):
+                        pending.append(name)
+                    yield name, facts
 
 
 class Watcher:
     """Finds the changes in a folder since the watcher was made."""
 
     def __init__(self, folder: str, skipped: Iterable[str] = ()) -> None:
-        self.folder, self._skipped = folder, list(skipped)
-        self._shipped = dict(walk(folder, self._skipped))
+        self.folder, self._skipped = folder, set(skipped)
+        self._shipped = self._present()
         self._digests: dict[str, str] = {}
         self._once_deleted: set[str] = set()
         """A fetch may have removed these at home, so one that comes back counts as changed."""
@@ -146,9 +150,15 @@ class Watcher:
                 with contextlib.suppress(PermissionError):  # An image's own folder may have such.
                     self._digests[name] = digest(os.path.join(folder, name))
 
+    def _present(self) -> dict[str, os.stat_result]:
+        def wants(path: str, facts: os.stat_result) -> bool:
+            return path not in self._skipped and is_wanted(path, facts)
+
+        return dict(walk(self.folder, wants))
+
     def changes(self) -> Manifest:
         """Return each path that is new, changed or deleted."""
-        present = dict(walk(self.folder, self._skipped))
+        present = self._present()
         deleted = self._deleted(present)
         self._once_deleted.update(deleted)
         found = {}
@@ -264,20 +274,14 @@ class Stash:
             earlier = {k: v for k, v in changes.deleted.items() if k in self._listed.deleted}
             changes = changes._replace(deleted=earlier)
         if changes != self._listed:
-            os.makedirs(self._place, exist_ok=True)
-            text = json.dumps(changes._asdict())
-            disk.write_whole(os.path.join(self._place, MANIFEST), text.encode())
+            disk.write_json(os.path.join(self._place, MANIFEST), changes._asdict())
             self._listed = changes
         if failures:
             raise next(iter(failures.values()))
 
     def _remove_all_but(self, names: Iterable[str]) -> None:
         """Remove each copy that is neither one of these nor a folder above one."""
-        wanted = set()
-        for name in names:
-            while name and name not in wanted:
-                wanted.add(name)
-                name = os.path.dirname(name)
+        wanted = {each for name in names for each in (*folders_above(name), name)}
         for name in [name for name, _ in walk(self._files) if name not in wanted]:
             _remove(os.path.join(self._files, name))
             self._copied.pop(name, None)
@@ -324,7 +328,7 @@ def _copy(source: str, target: str, may_link: bool = False) -> None:
     os.makedirs(target if is_folder else os.path.dirname(target), exist_ok=True)
     if is_folder:
         return
-    partial = os.path.join(os.path.dirname(target), f".{os.urandom(4).hex()}.roving-partial")
+    partial = partial_in(os.path.dirname(target))
     try:
         if not (may_link and _link(source, partial)):
             shutil.copyfile(source, partial, follow_symlinks=False)
@@ -332,7 +336,7 @@ def _copy(source: str, target: str, may_link: bool = False) -> None:
                 shutil.copystat(source, partial, follow_symlinks=False)
         disk.rename(partial, target)
     finally:
-        _remove(partial)  # Renaming does nothing where both names are links to one file.
+        discard(partial)  # Renaming does nothing where both names are links to one file.
 
 
 def _link(source: str, target: str) -> bool:
@@ -341,11 +345,6 @@ def _link(source: str, target: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def is_plain_folder(path: str) -> bool:
-    """Whether a path is a folder, and not a link to one."""
-    return os.path.isdir(path) and not os.path.islink(path)
 
 
 def _remove(path: str) -> None:

@@ -118,6 +118,18 @@ def for_exec(text: str) -> bytes:
         return text.encode(errors="surrogateescape")
 
 
+def exit_status(code: int) -> int:
+    """Turn a child's return code into the status that a shell would report."""
+    return 128 - code if code < 0 else code
+
+
+def put_first(variables: dict[str, str], folders: dict[str, list[str]], bundle: str) -> None:
+    """Put folders first in variables such as PATH. Relative ones are in the code bundle."""
+    for key, first in folders.items():
+        paths = [*(os.path.join(bundle, path) for path in first), variables.get(key)]
+        variables[key] = os.pathsep.join(filter(None, paths))
+
+
 def unpack(archive: IO[bytes], folder: str) -> None:
     """Extract an archive into `folder`. Nothing is checked, so it must be the user's own."""
     import tarfile  # A job on a shared disk has nothing to unpack, and should start quickly.

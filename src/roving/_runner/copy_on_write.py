@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import json
 import os
 import re
 import shutil
@@ -22,6 +21,8 @@ from collections.abc import Callable
 from importlib import machinery
 from os.path import islink, realpath
 from typing import Any
+
+from .paths import has_any, json_of, partial_in
 
 STATE = ".roving-workspace.json"
 """The name of a file in the workspace that lists its symbolic links."""
@@ -37,10 +38,7 @@ _COPY_OF_PROJECT = re.compile(r"\.work|code-[0-9a-f]{8}")
 
 def install(workspace: str, origin: str) -> None:
     """Watch this Python's use of files in the workspace."""
-    try:
-        with open(os.path.join(workspace, STATE), encoding="utf-8") as file:
-            state = json.load(file)
-    except FileNotFoundError:
+    if not (state := json_of(os.path.join(workspace, STATE))):
         return
     _hide(links := _Links(workspace, origin, set(state["links"]), state["is_apart"]))
     if state["links"] or (state["has_hard_links"] and state["is_apart"]):
@@ -160,7 +158,7 @@ class _Links:
                 return
             if not (self._is_apart or os.path.isdir(original)):
                 return
-            partial = f"{link}.{os.urandom(4).hex()}.roving-partial"
+            partial = partial_in(os.path.dirname(link))
             if os.path.isdir(original):
                 os.mkdir(partial)
                 for child in () if is_emptied else os.listdir(original):
@@ -232,10 +230,8 @@ class _Listing:
 
 def _is_copy_of_project(entry: os.DirEntry[Any]) -> bool:
     """Whether it is a workspace or a snapshot, in which a walk would find each file again."""
-    if not _COPY_OF_PROJECT.fullmatch(os.fsdecode(entry.name)):
-        return False
-    folder = os.path.dirname(os.fsdecode(entry.path))
-    return any(os.path.exists(os.path.join(folder, name)) for name in ("run.json", "sweep.json"))
+    folder, name = os.path.split(os.fsdecode(entry.path))
+    return bool(_COPY_OF_PROJECT.fullmatch(name)) and has_any(folder, "run.json", "sweep.json")
 
 
 class _Entry:

@@ -5,8 +5,12 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import time
+from collections.abc import Iterator
+
+from roving._runner.paths import discard, partial_in
 
 RENAME_SECONDS = 10.0
 # What SMB answers while another process has the target open. It may delete the target as well.
@@ -18,20 +22,31 @@ class RenameFailed(OSError):
     """A rename failed. The new content is whole, under the name that the message gives."""
 
 
-def write_whole(path: str, content: bytes) -> None:
-    """Replace `path` in one step, and return once the disk has its content."""
-    folder, name = os.path.split(path)
-    partial = os.path.join(folder, f".{name}.{os.urandom(4).hex()}.roving-partial")
+@contextlib.contextmanager
+def replacing(path: str, label: str = "") -> Iterator[str]:
+    """Yield a path to write at, which replaces `path` in one step if the block succeeds."""
+    partial = partial_in(os.path.dirname(path), label)
     try:
-        with open(partial, "xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
     except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
+        discard(partial)
         raise
     rename(partial, path)
+
+
+def write_whole(path: str, content: bytes) -> None:
+    """Replace `path` in one step, and return once the disk has its content."""
+    # By its label, a run that resumes can restore a file whose rename has failed.
+    with replacing(path, os.path.basename(path)) as partial, open(partial, "xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_json(path: str, value: object) -> None:
+    """Replace a JSON file in one step, and make its folder if need be."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    write_whole(path, json.dumps(value).encode())
 
 
 def rename(source: str, target: str) -> None:

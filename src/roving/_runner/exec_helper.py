@@ -1,5 +1,7 @@
 """The exec helper: a program that runs inside a job for a caller outside it.
 
+The engine's own `exec` starts it, so it opens no port, and the engine's access control is enough.
+
 Its first argument names one of the functions here, which talks over standard input and output.
 `backends._remote_commands` is the caller's side, and uses `pack` and `unpack` too.
 """
@@ -22,6 +24,7 @@ from collections.abc import Iterable
 from typing import IO, Any
 
 from roving._runner import disk, usage
+from roving._runner.paths import is_plain_name, is_within
 
 NOT_THERE = 3
 """The exit status when there is no such file, or no driver listening."""
@@ -211,7 +214,7 @@ def unpack(stream: IO[bytes], destination: str, exactly: bool = False) -> list[s
     with tarfile.open(fileobj=stream, mode="r|", bufsize=1 << 20) as archive:
         for member in archive:
             top, *below = member.name.split("/")
-            if {top, *below} & {"", ".", ".."}:
+            if not is_plain_name(member.name):
                 skipped.append(f"{member.name!r} was left out: it is not a plain path.")
                 continue
             if not root:
@@ -224,7 +227,7 @@ def unpack(stream: IO[bytes], destination: str, exactly: bool = False) -> list[s
             reached = [path if member.isdir() else os.path.dirname(path)] if below else []
             if member.issym():
                 reached.append(os.path.join(os.path.dirname(path), member.linkname))
-            if not all(f"{os.path.realpath(p)}/".startswith(f"{root}/") for p in reached):
+            if not all(is_within(root, os.path.realpath(each)) for each in reached):
                 skipped.append(f"{member.name!r} was left out: it leads out of the destination.")
             elif member.isdir():
                 os.makedirs(path, exist_ok=True)
@@ -240,22 +243,15 @@ def unpack(stream: IO[bytes], destination: str, exactly: bool = False) -> list[s
 
 
 def _write(source: Any, member: tarfile.TarInfo, path: str) -> None:
-    partial = os.path.join(os.path.dirname(path), f".copy.{os.urandom(4).hex()}.roving-partial")
     try:
-        if member.issym():
-            os.symlink(member.linkname, partial)
-        else:
+        with disk.replacing(path, "copy") as partial:
+            if member.issym():
+                return os.symlink(member.linkname, partial)
             mode = 0o600 | member.mode & 0o177
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 shutil.copyfileobj(source, file, 1 << 20)
             with contextlib.suppress(OSError):  # Programs choose their latest checkpoint by it.
                 os.utime(partial, (member.mtime, member.mtime))
-    except BaseException:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
-        raise
-    try:
-        disk.rename(partial, path)
     except disk.RenameFailed as failure:
         if failure.errno in disk.TRANSIENT_ERRORS:  # The share may have deleted the older file.
             raise

@@ -3,7 +3,10 @@
 The job has a copy of the working folder, and a run folder of its own. A thread sends what changes
 in them: each second, in case the job is lost, and whenever its owner is about to pass on a message
 that could tell of a new file. inotify says where to look, so a job that writes nothing is not
-slowed.
+slowed. It sees the writes of C libraries and child programs too.
+
+Content cannot tell an append from a rewrite, so `open_hook` notes how Python opened each file. What
+another program adds counts as an append only if the job was given the file with a line in it.
 """
 
 from __future__ import annotations

@@ -6,8 +6,12 @@ snapshot, but under their original paths. So `__file__`, the working folder and 
 user's own, and no later edit reaches the code. Some runs have a `workspace`, which holds real
 copies of the code, and imports are led there instead.
 
-This file and `copy_on_write` are copied into each snapshot as the package `_roving`, for Pythons
-that lack Roving. So they import nothing else of it.
+A copy of the folder could not make new files appear at once, and a mount needs rights that clusters
+do not give. Scripts often replace `PYTHONPATH`, so `BASH_ENV` and a stand-in for `python` put the
+hooks back.
+
+This file, `copy_on_write` and `paths` are copied into each snapshot as the package `_roving`, for
+Pythons that lack Roving. So they import nothing else of it, and each other by relative names.
 """
 
 from __future__ import annotations
@@ -27,6 +31,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import machinery, util
 from typing import Any
+
+from .paths import below, discard, json_of, size_and_time
 
 SNAPSHOT_VARIABLE = "ROVING_SNAPSHOT"
 WORKSPACE_VARIABLE = "ROVING_WORKSPACE"
@@ -93,12 +99,6 @@ def _start_of_program(path: str) -> bytes:
         return file.read(4)
 
 
-def below(folder: str, path: str) -> str | None:
-    """Return `path` relative to `folder`, or None if it is outside that folder."""
-    prefix = os.path.join(folder, "")
-    return path[len(prefix) :] if f"{path}/".startswith(prefix) else None
-
-
 class FrozenCode:
     """A snapshot, and the folders that it was taken of."""
 
@@ -156,15 +156,15 @@ class FrozenCode:
     def edits(self) -> dict[str, list[int]]:
         """Return the size and time of each edited file that is not a module."""
         pairs = (pair for pair in self.copies.items() if not pair[0].endswith(".py"))
-        return {path: _size_and_time(path) for copy, path in pairs if _differs(copy, path)}
+        return {path: size_and_time(path) for copy, path in pairs if _differs(copy, path)}
 
     def edited_by_user(self, list_of_edits: str) -> set[str]:
         """Return the edited files, but for those that the job may have written."""
-        edits = json.loads(_read(list_of_edits))
+        edits = json_of(list_of_edits)
         return {
             path
             for copy, path in self.copies.items()
-            if edits.get(path) == _size_and_time(path)
+            if edits.get(path) == size_and_time(path)
             or (
                 (copy.endswith(".py") or is_script(copy) or is_source(copy))
                 and _differs(copy, path)
@@ -177,15 +177,6 @@ def _differs(copy: str, path: str) -> bool:
         return not filecmp.cmp(copy, path, shallow=False)
     except OSError:
         return True
-
-
-def _size_and_time(path: str) -> list[int]:
-    """Return what shows an edit. Inodes are left out, since nodes may disagree on them."""
-    try:
-        facts = os.stat(path)
-    except OSError:
-        return []
-    return [facts.st_size, facts.st_mtime_ns]
 
 
 def hooks_for(variables: Mapping[str, str], command: Sequence[str] = ()) -> dict[str, str]:
@@ -245,13 +236,8 @@ def frozen_scripts(code: FrozenCode, command: Sequence[str], cwd: str) -> Iterat
             except OSError:  # Its folder has gone, or cannot be written.
                 words[place] = copy
             else:
-                stack.callback(_discard, words[place])
+                stack.callback(discard, words[place])
         yield words
-
-
-def _discard(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(path)
 
 
 def install() -> None:
@@ -261,9 +247,7 @@ def install() -> None:
     if not (code := FrozenCode.current()):
         return
     os.environ.update(hooks_for(os.environ))
-    edits = {}
-    with contextlib.suppress(FileNotFoundError):  # A plain script's workers have no such list.
-        edits = json.loads(_read(os.environ.get(EDITS_VARIABLE, "")))
+    edits = json_of(os.environ.get(EDITS_VARIABLE, ""), {})  # A plain script's workers have none.
     sys.path_hooks.insert(0, _PathHook(code, edits))
     sys.path_importer_cache.clear()
     after_path = sys.meta_path.index(machinery.PathFinder) + 1
@@ -272,7 +256,7 @@ def install() -> None:
     _freeze_sources(code)
     _freeze_settings(code, edits)
     if code.workspace:
-        from . import copy_on_write  # This module is also copied into a package of another name.
+        from . import copy_on_write
 
         copy_on_write.install(code.workspace, code.root)
 
@@ -314,7 +298,7 @@ class _Finder(machinery.FileFinder):
             return live
         if live and isinstance(live.loader, machinery.ExtensionFileLoader):
             path = os.path.realpath(live.loader.path)  # The job may have built it itself.
-            return frozen if self._edits.get(path) == _size_and_time(path) else live
+            return frozen if self._edits.get(path) == size_and_time(path) else live
         folder = os.path.join(self.path, fullname.rpartition(".")[2])
         if not frozen.origin:  # A namespace package.
             frozen.submodule_search_locations = [folder]
@@ -412,7 +396,7 @@ def _freeze_settings(code: FrozenCode, edits: dict[str, list[int]]) -> None:
         def __call__(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
             if not (isinstance(file, int) or set(mode) & set("wax+")):
                 path = os.path.realpath(os.fsdecode(file))
-                if path in edits and edits[path] == _size_and_time(path):
+                if path in edits and edits[path] == size_and_time(path):
                     file = code.copy_of(path)
             return real_open(file, mode, *args, **options)
 

@@ -31,15 +31,17 @@ from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from roving import _variables
-from roving._runner import gpu_claims, sysinfo
+from roving._runner import disk, gpu_claims, sysinfo
 from roving._runner.common import (
     IN_USE_VARIABLE,
     RUN_STDIN,
     RUNNER_FILE,
     SPEC_FILE,
     STREAM_VARIABLE,
+    exit_status,
     unpack,
 )
+from roving._runner.paths import discard, text_of
 
 QUEUED = ".queued"
 """Ends the name of the job that stands for a driver's job until that has its GPUs."""
@@ -134,8 +136,7 @@ class HostHelper:
         for folder in glob.glob(f"{glob.escape(self._project)}-{'[0-9a-f]' * 16}"):
             removed[folder] = _wait_until_free(f"{folder}/ready", _SECONDS_TO_END, fcntl.LOCK_EX)
             if removed[folder]:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(f"{folder}/ready")
+                discard(f"{folder}/ready")
                 shutil.rmtree(folder, ignore_errors=True)
         if has_any:
             os.unlink(f"{self._project}.lock")
@@ -170,7 +171,7 @@ class HostHelper:
                 given = None
                 with contextlib.suppress(OSError):
                     os.write(2, b"\0")  # Only by sending does sshd learn that its client is gone.
-        _exit_as(bootstrap)
+        sys.exit(exit_status(bootstrap.returncode))
 
     def start(self, job: str, share: Share, waits: bool = False) -> None:
         """Start a driver's job that outlives the connection, and print whether it has its GPUs.
@@ -261,8 +262,8 @@ class HostHelper:
         for path in glob.glob(f"{glob.escape(self._folder)}/jobs/*/alive"):
             folder = os.path.dirname(path)
             facts: dict[str, Any] = {"is_alive": not _wait_until_free(path, 0)}
-            facts.update((name, _read(f"{folder}/{name}")) for name in ("status", "note", "lost"))
-            facts["placement"] = placement = json.loads(_read(f"{folder}/placement") or "{}")
+            facts.update((name, text_of(f"{folder}/{name}")) for name in ("status", "note", "lost"))
+            facts["placement"] = placement = json.loads(text_of(f"{folder}/placement") or "{}")
             facts["is_here"] = placement.get("machine") in (None, socket.gethostname())
             jobs[os.path.basename(folder)] = facts
         return jobs
@@ -284,7 +285,7 @@ class HostHelper:
         alive = f"{self._job(job)}/{lock}"
         for number in (signal.SIGTERM, signal.SIGKILL):
             if not _wait_until_free(alive, 0):
-                os.kill(int(_read(alive)), number)
+                os.kill(int(text_of(alive)), number)
                 _wait_until_free(alive, seconds)
 
     def remove(self, job: str) -> None:
@@ -397,7 +398,7 @@ def _netrc(logins: str) -> Iterator[dict[str, str]]:
         return
     has_proc = os.path.isdir("/proc/self/fd")
     with (tempfile.TemporaryFile if has_proc else tempfile.NamedTemporaryFile)() as file:
-        own = _read(os.environ.get("NETRC") or os.path.expanduser("~/.netrc"))
+        own = text_of(os.environ.get("NETRC") or os.path.expanduser("~/.netrc"))
         file.write(f"{own}\n{logins}".encode())
         file.flush()
         yield {"NETRC": f"/proc/{os.getpid()}/fd/{file.fileno()}" if has_proc else file.name}
@@ -417,12 +418,7 @@ def _wait_while_read(child: subprocess.Popen[bytes]) -> None:
     finally:
         if child.poll() is None:
             os.killpg(child.pid, signal.SIGHUP)
-    _exit_as(child)
-
-
-def _exit_as(child: subprocess.Popen[bytes]) -> None:
-    code = child.wait()
-    sys.exit(code if code >= 0 else 128 - code)
+    sys.exit(exit_status(child.wait()))
 
 
 def _lock(path: str, kind: int) -> int:
@@ -448,17 +444,10 @@ def _wait_until_free(path: str, seconds: float, kind: int = fcntl.LOCK_SH) -> bo
     return True
 
 
-def _read(path: str) -> str:
-    with contextlib.suppress(FileNotFoundError), open(path, encoding="utf-8") as file:
-        return file.read()
-    return ""
-
-
 def _pump(source: int, sink: int, link: socket.socket) -> None:
     with contextlib.suppress(OSError):
-        while data := memoryview(os.read(source, _READ_BYTES)):
-            while data:
-                data = data[os.write(sink, data) :]
+        while data := os.read(source, _READ_BYTES):
+            disk.write_all(sink, data)
     with contextlib.suppress(OSError):
         link.shutdown(socket.SHUT_RDWR)
 

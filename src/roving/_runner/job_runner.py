@@ -4,9 +4,8 @@ It runs the user's command as a `RunnerSpec` says, logs its output, enforces its
 records how it ended. SIGTERM asks it to stop, and SIGUSR1 says that the job's time is nearly up.
 Either way the command is warned, by SIGTERM or the spec's `signal`, and is killed a while later.
 
-It talks to the command through a private *work folder*, where a file's existence is a message. The
-command makes `listening` when it calls `should_stop`, and the job runner makes `stop` when the
-answer is yes. The command may leave the `reason` why it failed.
+A driver's job cannot fetch its code from a laptop that may be closed. So the engine holds its code
+bundle, which also lets an evicted job start again.
 """
 
 from __future__ import annotations
@@ -20,15 +19,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 from roving import _variables
 from roving._runner import disk, exec_helper
 from roving._runner.changes import Stash
-from roving._runner.common import IN_USE_VARIABLE, RunnerSpec, enter_bundle, for_exec
+from roving._runner.common import (
+    IN_USE_VARIABLE,
+    RunnerSpec,
+    enter_bundle,
+    exit_status,
+    for_exec,
+    put_first,
+)
+from roving._runner.paths import discard, text_of
 from roving._runner.predecessors import why_not_to_start
-from roving._runner.processes import ProcessTree, Tee, Watchdog, reap_orphans
+from roving._runner.processes import ProcessTree, Tee, Watchdog, clear_messages, reap_orphans
 from roving._runner.run_record import AFTER_STOP, TAKEN, RunRecord
 
 GRACE_SECONDS = 45.0
@@ -38,6 +44,7 @@ SECONDS_TO_STOP = int(GRACE_SECONDS) + 15
 TIMED_OUT = 124
 TOO_SLOW = "It did not end in time and was killed, so it may not have saved its work."
 REASON = "reason"
+"""The file in the work folder in which the command may say why it failed."""
 GRACE = "grace"
 """The file that tells the command how long it has to save, if that is not `GRACE_SECONDS`."""
 EARLIER_RUN = "run.tar"
@@ -63,13 +70,12 @@ class JobRunner:
         self._environment = {
             **os.environ,
             **spec.get("variables", {}),
-            _variables.WORK_DIR: self._work,
+            _variables.WORK_DIR: work,
+            _variables.RUN_DIR: spec["folder"],
         }
-        self._environment[_variables.RUN_DIR] = spec["folder"]
-        bundle = self._environment.get(_variables.BUNDLE, "")
-        for key, first in spec["search_paths"].items():
-            paths = [*(os.path.join(bundle, path) for path in first), self._environment.get(key)]
-            self._environment[key] = os.pathsep.join(filter(None, paths))
+        put_first(
+            self._environment, spec["search_paths"], self._environment.get(_variables.BUNDLE, "")
+        )
 
     def run(self) -> int:
         """Run the command, tell the engine what to do next, and return the job's exit status."""
@@ -155,42 +161,42 @@ class JobRunner:
     def _attempt(self, record: RunRecord) -> int:
         """Start the command once, record how it ended, and return its exit status."""
         self._time_is_up = self._had_to_kill = False
-        for message in ("listening", "stop", REASON):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._path(message))
+        clear_messages(self._work)
+        discard(self._path(REASON))
         variables = {**self._environment, _variables.START: str(record.start)}
         with Tee(record.log) as tee:
-            start = SharedDiskStart(self._spec, variables, tee.say)
-            try:
-                if "grace" in self._spec:
-                    disk.write_whole(self._path(GRACE), str(self._spec["grace"]).encode())
-                start.prepare()
-                child = subprocess.Popen(
-                    [for_exec(word) for word in start.command],
-                    cwd=start.folder,
-                    stdout=tee.inputs[0],
-                    stderr=tee.inputs[1],
-                    env={key: for_exec(value) for key, value in variables.items()},
-                    preexec_fn=_die_with_parent(),
-                )
-            except OSError as error:
-                tee.say(f"Cannot run {self._spec['command'][0]!r}: {error.strerror}.")
-                code, timed_out = 2, False
-            else:
-                with self._stash.updating() if self._stash else contextlib.nullcontext():
+            frozen = None
+            if self._spec.get("snapshot"):
+                # Other jobs are not sent this module.
+                from roving._runner.shared_disk import SharedDiskStart
+
+                frozen = SharedDiskStart(self._spec, tee.say)
+            with contextlib.ExitStack() as stack:
+                try:
+                    if "grace" in self._spec:
+                        disk.write_whole(self._path(GRACE), str(self._spec["grace"]).encode())
+                    command = self._spec["command"]
+                    if frozen:
+                        command = stack.enter_context(frozen.prepared(variables))
+                    child = _start(command, frozen.folder if frozen else None, variables, tee)
+                except OSError as error:
+                    tee.say(f"Cannot run {self._spec['command'][0]!r}: {error.strerror}.")
+                    code, timed_out = 2, False
+                else:
+                    if self._stash:
+                        stack.enter_context(self._stash.updating())
                     code, timed_out = self._watch(child, tee, record)
             reason = self._explain(code, timed_out)
             if reason and code not in (-signal.SIGINT, -signal.SIGPIPE):
                 tee.say(reason)
             is_last = not record.has_successor()
-            problem = start.finish(owns_folder=is_last and not record.is_taken())
+            problem = frozen.finish(is_last and not record.is_taken()) if frozen else ""
             missing = self._gather(tee)
             if is_last and (problem := problem or self._stash_changes(tee) or missing) and not code:
                 code, reason = 1, problem
-        with contextlib.suppress(OSError), open(self._path(REASON), encoding="utf-8") as file:
-            own = file.read()
-            reason = own if own and (self._signalled or not reason) else reason
-        status = TIMED_OUT if timed_out else 128 - code if code < 0 else code
+        if (own := text_of(self._path(REASON))) and (self._signalled or not reason):
+            reason = own
+        status = TIMED_OUT if timed_out else exit_status(code)
         stopped = self._has_obeyed(code) if self._signalled else code == -signal.SIGINT
         record.end("stopped" if stopped else "failed" if status else "finished", status, reason)
         self._time_is_up = timed_out
@@ -198,7 +204,7 @@ class JobRunner:
 
     def _has_obeyed(self, code: int) -> bool:
         """Whether a command that was asked to stop has done so, and not failed on its way."""
-        status = 128 - code if code < 0 else code
+        status = exit_status(code)
         was_too_slow = self._had_to_kill and status == 128 + signal.SIGKILL
         return was_too_slow or is_clean_stop(status, self._spec.get("signal") or "")
 
@@ -225,8 +231,7 @@ class JobRunner:
         mirror_at = time.monotonic() + _MIRROR_SECONDS
         poll_at = time.monotonic() + _FOLDER_SECONDS
         asked = timed_out = False
-        tree = ProcessTree(child.pid)
-        saving: set[int] = set()
+        tree = ProcessTree(child, self._work)
         while child.poll() is None or (tree.living() if asked else self._shares_sigterm(child)):
             tee.relay(5 * _TICK if asked else _TICK)
             now = time.monotonic()
@@ -237,10 +242,8 @@ class JobRunner:
                     tree.adopt(
                         {_variables.WORK_DIR: self._work, _variables.START: str(record.start)}
                     )
-                saving = self._warn(tree)
-            if saving and child.poll() is not None and saving.isdisjoint(tree.living()):
-                saving = set()
-                tree.send_signal(signal.SIGTERM)  # What is left was never warned.
+                tree.ask_to_stop(self._warning())
+            tree.end_unwarned()
             if now >= poll_at:
                 poll_at = now + _FOLDER_SECONDS
                 record.heartbeat()
@@ -262,18 +265,13 @@ class JobRunner:
         time.sleep(5 * _TICK)  # This process may be the last to be sent it.
         return self._signalled
 
-    def _warn(self, tree: ProcessTree) -> set[int]:
-        """Ask the command to stop. Return the processes that were sent the spec's own `signal`."""
-        open(self._path("stop"), "w").close()
-        tree.living()
+    def _warning(self) -> str:
+        """Return the name of the signal that warns the command."""
         name, is_cancelled = self._spec.get("signal") or "TERM", self._spec.get("is_cancelled")
         # A script that requeues its job on that signal would undo the cancellation.
         if name != "TERM" and self._signalled and is_cancelled and _succeeds(is_cancelled):
-            name = "TERM"
-        warned = set() if name == "TERM" else tree.warn(signal.Signals[f"SIG{name}"])
-        if not warned and not os.path.exists(self._path("listening")):
-            tree.send_signal(signal.SIGTERM)
-        return warned
+            return "TERM"
+        return name
 
     def _mirror(self, last: bool) -> None:
         """Start a pass of the mirror unless one is running. The `last` pass is waited for."""
@@ -314,82 +312,17 @@ class JobRunner:
         return os.path.join(self._work, message)
 
 
-class SharedDiskStart:
-    """Prepares one start of a command whose code is frozen on a shared disk.
-
-    The command runs in the user's folder or in a workspace. A sweep's run always has a workspace.
-    Any other has one only if an edit could otherwise reach it, through a program that is not
-    Python. Without a snapshot, the command is left as it is.
-    """
-
-    def __init__(
-        self, spec: RunnerSpec, variables: dict[str, str], say: Callable[[str], object]
-    ) -> None:
-        self._spec, self._run_folder, self._say = spec, spec["folder"], say
-        self._stack = contextlib.ExitStack()
-        self._collect: Callable[[], list[str]] = list
-        self._find_problem: Callable[[], str] = str
-        self.command: list[str] = spec["command"]
-        self.variables = variables
-        self.folder: str | None = None
-
-    def prepare(self) -> None:
-        """Set the command, its variables and its working folder."""
-        if not (snapshot := self._spec.get("snapshot")):
-            return
-        # Other jobs are not sent these.
-        from roving._runner import collecting, frozen, workspace
-        from roving._runner.other_programs import OtherPrograms
-
-        self._collect = lambda: collecting.collect(self._run_folder)
-        for text in self._collect():  # The last start's job runner may have been killed.
-            self._say(text)
-        code = frozen.FrozenCode(snapshot)
-        name = f".edits-{self._spec['record']['submission']}.json"
-        edits = list_edits(os.path.join(self._run_folder, "logs", name), code.edits)
-        is_apart, commands = self._spec["is_apart"], self._spec["users_commands"]
-        edited, others = code.edited_by_user(edits), OtherPrograms(code, commands)
-        candidates = () if is_apart else edited - frozen.scripts_named(code, commands)
-        if exposed := sorted(filter(others.may_read, candidates)):
-            self._say(
-                f"{os.path.relpath(exposed[0])} was edited while this run waited. So the run works "
-                "in a copy of your folder, and its new files reach yours when it ends."
-            )
-        if is_apart or exposed:
-            self.folder = code.workspace = workspace.path_of(self._run_folder, code.origins)
-            linked = workspace.create(self._run_folder, code, others, edited, is_apart)
-            self.variables["PWD"] = code.workspace
-            if is_apart:
-                self._find_problem = workspace.LinkWatch(code, linked).find_problem
-        self.variables[frozen.SNAPSHOT_VARIABLE] = code.folder
-        self.variables[frozen.WORKSPACE_VARIABLE] = code.workspace
-        self.variables[frozen.EDITS_VARIABLE] = edits
-        self.variables.update(frozen.hooks_for(self.variables, self.command))
-        scripts = frozen.frozen_scripts(code, self.command, self.folder or os.getcwd())
-        self.command = self._stack.enter_context(scripts)
-
-    def finish(self, owns_folder: bool) -> str:
-        """Put the command's files in their place. If they are not, say why and return that."""
-        self._stack.close()
-        problem = self._find_problem()
-        try:
-            for text in self._collect() if owns_folder else ():
-                self._say(text)
-        except OSError as error:
-            problem = f"Some of this run's files are still in {self.folder}: {error}."
-        if problem:
-            self._say(problem)
-        return problem
-
-
-def list_edits(path: str, find: Callable[[], object]) -> str:
-    """Write the list of edits at `path`, unless an earlier start has, and return that path.
-
-    Only the first start looks, since by a later one the command may have written those files.
-    """
-    if not os.path.exists(path):
-        disk.write_whole(path, json.dumps(find()).encode())
-    return path
+def _start(
+    command: list[str], folder: str | None, variables: dict[str, str], tee: Tee
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [for_exec(word) for word in command],
+        cwd=folder,
+        stdout=tee.inputs[0],
+        stderr=tee.inputs[1],
+        env={key: for_exec(value) for key, value in variables.items()},
+        preexec_fn=_die_with_parent(),
+    )
 
 
 def _next_answer(gatherer: subprocess.Popen[bytes]) -> Any:

@@ -17,6 +17,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 
 from roving._runner import frozen
+from roving._runner.paths import text_of
 
 _PYTHON = re.compile(r"(^|[\s/])(python[\d.]*|torchrun|accelerate|deepspeed|roving)(\s|$)|\.py\b")
 _WITHOUT_HOOKS = re.compile(r"python[\d.]*['\", ]+(-\w+['\", ]+)*-[A-Za-z]*[IES]")
@@ -96,7 +97,7 @@ class OtherPrograms:
         trees: list[ast.AST] = []
         for path in self._code.copies:
             is_module = path.endswith(".py") and os.path.basename(path) != "setup.py"
-            if is_module and _LEAVES_PYTHON.search(text := _text(path)):
+            if is_module and _LEAVES_PYTHON.search(text := text_of(path)):
                 with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                     trees.append(ast.parse(text.lstrip("\ufeff")))
         return trees
@@ -117,7 +118,7 @@ class OtherPrograms:
             if not (reached := {path for path in scripts if path in names}):
                 return lines
             scripts -= reached
-            lines += (line for path in sorted(reached) for line in _simple_commands(_text(path)))
+            lines += (line for path in sorted(reached) for line in _simple_commands(text_of(path)))
 
 
 def _is_python(program: str) -> bool:
@@ -125,7 +126,7 @@ def _is_python(program: str) -> bool:
     if _PYTHON.search(program):
         return True
     path = shutil.which(program)
-    return bool(path and re.match(r"#!.*(\n'''exec'.*)?python", _text(path, 512)))
+    return bool(path and re.match(r"#!.*(\n'''exec'.*)?python", text_of(path, 512)))
 
 
 def _simple_commands(script: str) -> Iterator[str]:
@@ -172,11 +173,3 @@ class _Names:
         if self.words.issuperset(_WORD.findall(os.path.basename(path))):
             return True
         return any(fnmatch.fnmatch(f"/{path}", wildcard) for wildcard in self._wildcards)
-
-
-def _text(path: str, size: int = -1) -> str:
-    try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            return file.read(size)
-    except PermissionError:  # A program may be run without being readable.
-        return ""

@@ -1,4 +1,8 @@
-"""Tools for running a command: tracking and killing all that it starts, and copying its output."""
+"""Tools for running a command: tracking and stopping all that it starts, and copying its output.
+
+A command is talked to through a private *work folder*, where a file's existence is a message. The
+command makes `listening` when it calls `should_stop`, and `stop` is made when the answer is yes.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +11,14 @@ import fcntl
 import os
 import re
 import select
+import signal
 import subprocess
 import sys
 import termios
 import tty
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from roving._runner.paths import discard
 
 _READ_BYTES = 1 << 16
 # Enough to empty a pipe, and no more: a process that the command left behind may write for ever.
@@ -27,8 +34,10 @@ class ProcessTree:
     A process group would not do, because a command keeps its terminal only in its parent's group.
     """
 
-    def __init__(self, root: int) -> None:
-        self._members = {root}
+    def __init__(self, root: subprocess.Popen[bytes], work: str) -> None:
+        self._root, self._work, self._members = root, work, {root.pid}
+        self._saving: set[int] = set()
+        """The members that were sent a warning of their own."""
 
     def living(self) -> set[int]:
         """Return the members that are alive. One that was seen stays when its parent ends."""
@@ -39,24 +48,42 @@ class ProcessTree:
         return self._members
 
     def send_signal(self, number: int) -> None:
-        for pid in self.living():
-            with contextlib.suppress(OSError):
-                os.kill(pid, number)
+        _kill(self.living(), number)
+
+    def ask_to_stop(self, warning: str = "", number: int = signal.SIGTERM) -> None:
+        """Tell the command to save its work and end.
+
+        Programs that handle the signal named `warning` are sent that. If there are none, all are
+        sent `number`, unless the command calls `should_stop`.
+        """
+        open(os.path.join(self._work, "stop"), "w").close()
+        self.living()
+        if warning not in ("", "TERM"):
+            self._saving = self._handlers_of(signal.Signals[f"SIG{warning}"])
+            _kill(self._saving, signal.Signals[f"SIG{warning}"])
+        if not (self._saving or os.path.exists(os.path.join(self._work, "listening"))):
+            self.send_signal(number)
+
+    def end_unwarned(self) -> None:
+        """Send SIGTERM to what is left, if the command and all that was warned have ended."""
+        if self._saving and self._root.poll() is not None and not self._saving & self.living():
+            self._saving = set()
+            self.send_signal(signal.SIGTERM)
 
     def adopt(self, variables: dict[str, str]) -> None:
         """Add the processes that have these variables, whose parents may have ended unseen.
 
         One that has left this session, as a detached run does, is no longer the command's.
         """
-        marks = {os.fsencode(f"{key}={value}") for key, value in variables.items()}
+        marks = {f"{key}={value}" for key, value in variables.items()}
         for pid, _ in _processes():
             with contextlib.suppress(OSError):
                 is_near = os.getsid(pid) == os.getsid(0)
-                if is_near and marks <= set(_read(pid, "environ").split(b"\0")):
+                if is_near and marks <= set(_read(pid, "environ").split("\0")):
                     self._members.add(pid)
 
-    def warn(self, number: int) -> set[int]:
-        """Signal the programs that handle this signal, and return them. It would end any other.
+    def _handlers_of(self, number: int) -> set[int]:
+        """Return the programs that handle this signal. It would end any other.
 
         A worker or a fork that has only inherited a handler is left out, or it would save over its
         parent's files. So is a shell around a program that has one.
@@ -71,17 +98,25 @@ class ProcessTree:
         wrappers = {pid for pid in handlers if _program_of(pid) in _WRAPPERS}
         heirs = {pid for pid in handlers if _inherits(pid) and parents.get(pid) in handlers}
         handlers -= {pid for pid in heirs if pid in wrappers or parents[pid] not in wrappers}
-        handlers -= wrappers.intersection(outer for pid in handlers for outer in above(pid))
-        for pid in handlers:
-            with contextlib.suppress(OSError):
-                os.kill(pid, number)
-        return handlers
+        return handlers - wrappers.intersection(outer for pid in handlers for outer in above(pid))
+
+
+def clear_messages(work: str) -> None:
+    """Remove what an earlier start of the command has left in its work folder."""
+    for message in ("listening", "stop"):
+        discard(os.path.join(work, message))
+
+
+def _kill(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
 
 
 def _handles(pid: int, number: int) -> bool:
     if sys.platform != "linux":  # Only Linux tells, so any program is taken to.
         return True
-    mask = re.search(rb"SigCgt:\s*(\w+)", _read(pid, "status"))
+    mask = re.search(r"SigCgt:\s*(\w+)", _read(pid, "status"))
     return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
 
 
@@ -89,9 +124,9 @@ def _inherits(pid: int) -> bool:
     """Whether a process began with its parent's handlers, as forks and Roving's workers do."""
     if sys.platform != "linux":
         return True
-    flags = _read(pid, "stat").rpartition(b") ")[2].split()[6:7]
+    flags = _read(pid, "stat").rpartition(") ")[2].split()[6:7]
     is_fork = any(int(flag) & _FORKED_WITHOUT_EXEC for flag in flags)
-    return is_fork or b"from roving._core." in _read(pid, "cmdline")
+    return is_fork or "from roving._core." in _read(pid, "cmdline")
 
 
 def _program_of(pid: int) -> str:
@@ -103,23 +138,21 @@ def _program_of(pid: int) -> str:
     return ""
 
 
-def _read(pid: int, name: str) -> bytes:
+def _read(pid: int, name: str) -> str:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
-        return file.read()
-    return b""
+        return os.fsdecode(file.read())
+    return ""
 
 
 def _processes() -> Iterator[tuple[int, int]]:
     """Return the id of each live process, with its parent's."""
-    rows = []
     if sys.platform == "linux":  # An image need not have `ps`.
-        for pid in filter(str.isdecimal, os.listdir("/proc")):
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-                rows.append([pid.encode(), *file.read().rpartition(b") ")[2].split()[:2]])
+        pids = filter(str.isdecimal, os.listdir("/proc"))
+        rows = [[pid, *_read(int(pid), "stat").rpartition(") ")[2].split()[:2]] for pid in pids]
     else:
-        listing = subprocess.check_output(["ps", "-A", "-o", "pid=", "-o", "state=", "-o", "ppid="])
-        rows = [line.split() for line in listing.splitlines()]
-    return ((int(row[0]), int(row[2])) for row in rows if len(row) == 3 and row[1][:1] != b"Z")
+        command = ["ps", "-A", "-o", "pid=", "-o", "state=", "-o", "ppid="]
+        rows = [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
+    return ((int(row[0]), int(row[2])) for row in rows if len(row) == 3 and row[1][:1] != "Z")
 
 
 class Watchdog:

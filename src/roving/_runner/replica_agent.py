@@ -25,11 +25,11 @@ from collections.abc import Callable
 from typing import Any
 
 from roving import _variables
-from roving._runner import bootstrap, frozen, job_runner, packets, sysinfo
-from roving._runner.common import HOOK
+from roving._runner import bootstrap, frozen, job_runner, packets, shared_disk, sysinfo
+from roving._runner.common import HOOK, put_first
 from roving._runner.file_sync import FileSync
 from roving._runner.ports import PortReservation, calls_of, reach
-from roving._runner.processes import ProcessTree, Watchdog, reap_orphans
+from roving._runner.processes import ProcessTree, Watchdog, clear_messages, reap_orphans
 from roving._runner.transfer import PIECE_BYTES, RUN
 
 _SECONDS_TO_DIE = 120.0
@@ -49,8 +49,8 @@ class Command:
         if code := frozen.FrozenCode.current(environment):
             environment = {**environment, **frozen.hooks_for(environment, words)}
             if edits := environment.get(frozen.EDITS_VARIABLE):  # It has waited since then.
-                own = job_runner.list_edits(f"{edits}.replicas", code.edits)
-                environment[frozen.EDITS_VARIABLE] = own
+                environment[frozen.EDITS_VARIABLE] = own = f"{edits}.replicas"
+                shared_disk.list_edits(code, own)
             words = self._frozen_scripts.enter_context(
                 frozen.frozen_scripts(code, words, os.getcwd())
             )
@@ -67,10 +67,8 @@ class Command:
             self._watchdog = Watchdog(self.process.pid)
         streams = enumerate((self.process.stdout, self.process.stderr), 1)
         self.pipes = {stream: fd for fd, stream in streams if stream}
-        self.tree = ProcessTree(self.process.pid)
+        self.tree = ProcessTree(self.process, environment[_variables.WORK_DIR])
         self.is_halted = False
-        self.saving: set[int] = set()
-        """Those of its processes that were sent the setting `signal`."""
         self.kill_at = float("inf")
         self.poll_at = time.monotonic()
         """When to see next whether it listens on its ports; 0 once it has."""
@@ -92,10 +90,7 @@ class Command:
             sys.exit("The command does not end even on SIGKILL, as when a disk or a GPU hangs.")
         if time.monotonic() > self.kill_at:
             self.tree.send_signal(signal.SIGKILL)
-        is_over = self.saving and self.process.poll() is not None
-        if is_over and self.saving.isdisjoint(self.tree.living()):
-            self.saving = set()
-            self.tree.send_signal(signal.SIGTERM)  # What is left was never warned.
+        self.tree.end_unwarned()
         reap_orphans([self.process, self._watchdog.process] if self._watchdog else [self.process])
         return self.process.poll() is not None and not (self.is_halted and self.tree.living())
 
@@ -211,9 +206,7 @@ class ReplicaAgent:
         if bundle := os.environ.get(_variables.BUNDLE):
             folder = os.path.join(bundle, folder) if folder else os.getcwd()
             commands = ["bin", *self._folders_of_python(environment.get("PATH"))]
-            for key, first in (("PYTHONPATH", [HOOK, *search_path]), ("PATH", commands)):
-                paths = [*(os.path.join(bundle, path) for path in first), environment.get(key)]
-                environment[key] = os.pathsep.join(filter(None, paths))
+            put_first(environment, {"PYTHONPATH": [HOOK, *search_path], "PATH": commands}, bundle)
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = sysinfo.gpus_of(0, gpus)
         self._name = worker
@@ -280,20 +273,12 @@ class ReplicaAgent:
         given = self._launch["environment"]
         if given.get("OMP_NUM_THREADS"):  # Each library's own cap would override that choice.
             defaults = {k: v for k, v in defaults.items() if not k.endswith("_THREADS")}
-        own = {_variables.RUN_DIR: self._outputs.choose_folder(marker)}
-        environment = {
-            **defaults,
-            **given,
-            **variables,
-            **own,
-            _variables.WORK_DIR: self._work,
-        }
+        environment = {**defaults, **given, **variables, _variables.WORK_DIR: self._work}
+        environment[_variables.RUN_DIR] = self._outputs.choose_folder(marker)
         for name, template in templates.items():
             environment[name] = _expand(template, environment)
         words = [_expand(w, environment) if expands else w for w in self._launch["command"]]
-        for message in ("listening", "stop"):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(os.path.join(self._work, message))
+        clear_messages(self._work)
         self._reservation.hand_over()
         self._ports_of_group, self._warning = set(ports), warning
         try:
@@ -313,14 +298,12 @@ class ReplicaAgent:
         if command.is_halted or command.process.poll() is not None:
             return
         command.is_halted = True
-        open(os.path.join(self._work, "stop"), "w").close()
-        command.tree.living()
         # Slurm's SIGTERM has reached the program too, which might answer a warning with a requeue.
         is_too_late = self.is_evicted and "SLURM_JOB_ID" in os.environ
-        if politely and self._warning not in ("", "TERM") and not is_too_late:
-            command.saving = command.tree.warn(signal.Signals[f"SIG{self._warning}"])
-        is_listening = politely and os.path.exists(os.path.join(self._work, "listening"))
-        if not (command.saving or is_listening):
+        if politely:
+            command.tree.ask_to_stop("" if is_too_late else self._warning, number)
+        else:
+            open(os.path.join(self._work, "stop"), "w").close()
             command.tree.send_signal(number)
 
     def _watch(self, command: Command) -> None:

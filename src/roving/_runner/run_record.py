@@ -20,6 +20,7 @@ from typing import Any
 
 from roving._runner import disk, usage
 from roving._runner.common import RunnerSpec
+from roving._runner.paths import json_of, partial_in
 from roving._variables import DRIVER_SIZE, parse_size
 
 LOG_NAME = "output-{:06d}.log"
@@ -69,10 +70,8 @@ class RunRecord:
             earlier = {}
         self.start, self.log = open_log(self._folder, self._submission)
         self._began = time.monotonic() - (0 if is_requeued else spec.get("seconds_used", 0))
-        self._size, self._account = (
-            _size_of_job(spec),
-            usage.Account(self._folder, self._submission),
-        )
+        self._size = _size_of_job(spec)
+        self._account = usage.Account(self._folder, self._submission)
         self._count()
         self._written: dict[str, Any] = {}
         # The command may keep a run.json of its own here.
@@ -125,7 +124,7 @@ class RunRecord:
             return
         # The slow part comes before a second look, so that a newcomer's file is not replaced.
         record = _brought_up_to_date(self._folder, self._written)
-        draft = os.path.join(self._folder, f".{_RECORD}.{os.urandom(4).hex()}.roving-partial")
+        draft = partial_in(self._folder, _RECORD)
         disk.write_whole(draft, _encode(record))
         if is_ours():
             disk.rename(draft, self._path)
@@ -254,11 +253,9 @@ def keep_damaged_record(folder: str) -> None:
 
 
 def _json_in(folder: str) -> Any:
-    try:
-        with open(os.path.join(folder, _RECORD), "rb") as file:
-            return json.load(file)
-    except (FileNotFoundError, ValueError):
-        return None
+    with contextlib.suppress(ValueError):
+        return json_of(os.path.join(folder, _RECORD))
+    return None
 
 
 def record_in(folder: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import os
 from typing import Any
 
 from roving._runner import disk
+from roving._runner.paths import below, json_of
 from roving._variables import BUNDLE, RUN_DIR, RUN_ID
 
 _MOST_LISTED = 200
@@ -28,12 +29,14 @@ def add(training: str) -> None:
     if not (launched and submission):
         return
     path = os.path.realpath(training)
-    inside = _below(launched, path)
-    if inside == os.curdir:
+    if (inside := below(os.path.realpath(launched), path)) == "":
         return
     # What a job writes in its copy of the user's folder ends up in that folder.
-    in_copy = _below(os.path.join(os.environ[BUNDLE], "code"), path) if BUNDLE in os.environ else ""
-    line = json.dumps({"path": inside or path, "in_copy": in_copy}).encode() + b"\n"
+    bundle = os.environ.get(BUNDLE)
+    in_copy = bundle and below(os.path.realpath(f"{bundle}/code"), path)
+    if bundle and in_copy == "":
+        in_copy = os.curdir
+    line = json.dumps({"path": inside or path, "in_copy": in_copy or ""}).encode() + b"\n"
     with contextlib.suppress(OSError), open(list_of(launched, submission), "ab") as file:
         disk.append_lines(file.fileno(), bytearray(line))
 
@@ -60,13 +63,7 @@ def find(folder: str, submission: str, home: str = "") -> dict[str, dict[str, An
 
 
 def _record_in(folder: str) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError), open(f"{folder}/run.json", "rb") as file:
-        if isinstance(record := json.load(file), dict):
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(record := json_of(f"{folder}/run.json"), dict):
             return record
     return {}
-
-
-def _below(folder: str, path: str) -> str:
-    """Return `path` relative to `folder`, or "" if it is not inside it."""
-    relative = os.path.relpath(path, os.path.realpath(folder))
-    return "" if relative.split(os.sep)[0] == os.pardir else relative

@@ -8,7 +8,6 @@ with `done`, which is answered once they have all been carried out.
 from __future__ import annotations
 
 import abc
-import contextlib
 import hashlib
 import itertools
 import json
@@ -19,9 +18,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 from roving._runner.changes import digest_of_link
+from roving._runner.paths import discard, is_plain_name, partial_in
 
 CODE, RUN = "code", "run"
-PARTIAL = ".roving-partial"
 PIECE_BYTES = 256 << 10
 _WINDOW = 2 << 20
 
@@ -154,7 +153,7 @@ class Peer(abc.ABC):
             if operation == "remove" and self._failed:  # It may be the old name of one of those.
                 return None
             root, _, path = name.partition("/")
-            if root not in (CODE, RUN) or {"", ".", ".."} & set(path.split("/")):
+            if root not in (CODE, RUN) or not is_plain_name(path):
                 raise ValueError("it is outside the folder")
             if operation in ("piece", "file", "append"):
                 self._gather(name, detail, data)
@@ -168,15 +167,13 @@ class Peer(abc.ABC):
 
     def _gather(self, name: str, mode: int, data: bytes) -> None:
         if not self._partial:
-            folder = self._folder_for_partial(name)
-            self._partial = os.path.join(folder, f".{os.urandom(4).hex()}{PARTIAL}")
+            self._partial = partial_in(self._folder_for_partial(name))
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         with open(os.open(self._partial, flags, mode & 0o777 | 0o600), "ab") as file:
             file.write(data)
 
     def _discard_partial(self) -> None:
-        with contextlib.suppress(OSError):
-            os.unlink(self._partial)
+        discard(self._partial)
         self._partial = ""
 
 

@@ -5,7 +5,12 @@ starts. The folders above it hold links, so that `../configs` is found.
 
 A sweep's run is kept *apart*. Its data is copied, since any program may write to a file, or linked
 if it is too large for that (see `copy_on_write`). When the command ends, what it created or changed
-moves to the run folder, and the next start takes that back.
+moves to the run folder, and the next start takes that back, less the data that it deleted. Code
+that the user has edited since wins, and the run's own version goes to `conflicts/`.
+
+Credentials are linked and never copied. A mounted disk and other runs' folders are shared, even for
+Python's writes. Compiled code can write through any link: `LinkWatch` then fails the run, on Linux
+and for a hard link, and `collecting` warns of any other change.
 
 Any other run shares all data with the user by links, and its new files move to the user's folder.
 """
@@ -15,7 +20,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import json
 import os
 import re
 import shutil
@@ -23,18 +27,20 @@ import stat
 from typing import Any, NamedTuple
 
 from roving._runner import changes, disk
-from roving._runner.collecting import (
-    CONFLICTS,
-    FOLDER,
-    RECEIPTS,
+from roving._runner.collecting import CONFLICTS, FOLDER, RECEIPTS, signature
+from roving._runner.copy_on_write import STATE
+from roving._runner.frozen import FrozenCode
+from roving._runner.other_programs import OtherPrograms
+from roving._runner.paths import (
+    below,
+    discard,
     folders_above,
     free_name,
-    read_json,
-    signature,
+    has_any,
+    is_run_folder,
+    is_within,
+    json_of,
 )
-from roving._runner.copy_on_write import STATE
-from roving._runner.frozen import FrozenCode, below
-from roving._runner.other_programs import OtherPrograms
 
 MOST_BYTES, MOST_FILES = 512 << 20, 5000
 """How much data is copied for each run of a sweep."""
@@ -86,25 +92,24 @@ def create(
         "links": filler.links,
         "has_hard_links": bool(filler.linked),
     }
-    disk.write_whole(os.path.join(code.workspace, STATE), json.dumps(state).encode())
+    disk.write_json(os.path.join(code.workspace, STATE), state)
     state.update(origin=code.root, workspace=os.path.relpath(code.workspace, top), above=above)
     state.update(placed=filler.placed, shared=filler.shared, originals=filler.originals)
     state.update(snapshot=code.folder, edited=sorted(edited), data=filler.data)
     state["placed_above"] = _freeze_neighbours(code, edited, os.path.join(top, "root"), above)
     # The command cannot delete this one. Until it exists there is nothing to collect.
-    disk.write_whole(os.path.join(top, STATE), json.dumps(state).encode())
+    disk.write_json(os.path.join(top, STATE), state)
     if is_apart:
         _take_all_back(run_folder, code)
     return filler.linked
 
 
 def _take_all_back(run_folder: str, code: FrozenCode) -> None:
-    receipts = read_json(os.path.join(run_folder, RECEIPTS))
+    receipts = json_of(os.path.join(run_folder, RECEIPTS), {})
     for name in (name for name, kept_as in receipts.items() if not kept_as):
         folder = os.path.dirname(path := os.path.join(os.path.realpath(code.workspace), name))
         if os.path.realpath(folder) == folder:  # Never through a link into the project.
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+            discard(path)
     for name, kept_as in receipts.items():
         if not (kept_as and os.path.lexists(source := os.path.join(run_folder, kept_as))):
             continue
@@ -149,7 +154,7 @@ def _freeze_neighbours(
     placed, outermost = {}, above["."]
     for copy, original in code.copies.items():
         name = below(outermost, original)
-        if original not in edited or name is None or below(code.root, original) is not None:
+        if original not in edited or name is None or is_within(code.root, original):
             continue
         for within in folders_above(name):
             if within not in above:
@@ -292,16 +297,16 @@ class _Filler:
         except OSError:
             return "link", 0
         if os.path.islink(path):
-            if below(self._origin, real := os.path.realpath(path)) is not None:
+            if is_within(self._origin, real := os.path.realpath(path)):
                 return "inner link", 0
-            if not self._is_apart or below(real, self._origin) is not None:
+            if not self._is_apart or is_within(real, self._origin):
                 return "link", 0
         as_named = os.path.basename(name) + ("/" if stat.S_ISDIR(facts.st_mode) else "")
         if name in self._never_copied or self._credential.fullmatch(as_named):
             return ("private" if stat.S_ISREG(facts.st_mode) else "link"), 0
         if stat.S_ISREG(facts.st_mode):
             return "file", facts.st_size
-        return ("folder" if stat.S_ISDIR(facts.st_mode) and not _is_apart(path) else "link"), 0
+        return ("folder" if stat.S_ISDIR(facts.st_mode) and not _is_shared(path) else "link"), 0
 
     def _add(self, name: str, kind: str, size: int, is_copied: bool) -> None:
         original, path = os.path.join(self._origin, name), os.path.join(self._workspace, name)
@@ -395,13 +400,9 @@ class LinkWatch:
         return ""
 
 
-def _is_apart(folder: str) -> bool:
+def _is_shared(folder: str) -> bool:
     """Whether a folder is a repository's history, an environment, a cache, a mount or a run's."""
-
-    def has(*names: str) -> bool:
-        return any(os.path.exists(os.path.join(folder, name)) for name in names)
-
-    is_run = has(FOLDER) or (has("run.json", "sweep.json") and has("logs", "attempts"))
+    is_run = has_any(folder, FOLDER) or is_run_folder(folder)
     return is_run or not changes.is_wanted(folder, os.stat(folder))
 
 

@@ -1,4 +1,4 @@
-"""Fiber's settings and arguments, so that its programs run with `import roving as fiber`."""
+"""Fiber's settings, so that its programs run with `import roving as fiber`."""
 
 import os
 import sys
@@ -116,15 +116,6 @@ def _set_up_logging(values: Mapping[str, Any]) -> None:
             raise UsageError(f"Cannot open log_file {path}: {error.strerror}.") from None
         new.name = path
         logger.addHandler(new)
-
-
-def accept_pool_options(fifth: object, keywords: Mapping[str, object]) -> object:
-    """Take Fiber's `error_handling`, and return the fifth argument if it is something else."""
-    if strays := sorted(keywords.keys() - {"error_handling"}):
-        raise TypeError(f"Pool() got an unexpected keyword argument {strays[0]!r}")
-    if not keywords.get("error_handling", fifth is not False):
-        notice("error_handling=False has no effect in Roving: lost tasks are always run again.")
-    return None if isinstance(fifth, bool) else fifth
 
 
 def value_of(key: str, arguments: Mapping[str, Any]) -> Any:

@@ -6,7 +6,6 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
-import operator
 import signal
 import time
 import weakref
@@ -17,8 +16,7 @@ from concurrent.futures._base import PENDING, RUNNING
 from typing import Any, TypeVar
 
 from roving import _stdlib
-from roving._errors import UsageError
-from roving.pool._pool import Pool
+from roving.pool._pool import Pool, whole
 from roving.pool._tasks import PoolCall
 
 __all__ = ["Executor"]
@@ -79,9 +77,8 @@ class Executor(concurrent.futures.Executor):
         future: Future[_T] = Future()
         call = _FutureCall(future, self._pool, fn, self._admit(fn))
         self._unfinished.add(call)
-        self._pool._scheduler.submit_now(
-            self._pool._single_task(call, args, kwargs), await_reply=False
-        )
+        chunk = self._pool._single_task(call, args, kwargs)
+        self._pool._scheduler.submit_now(chunk, await_reply=False)
         return future
 
     def map(
@@ -107,18 +104,15 @@ class Executor(concurrent.futures.Executor):
             UsageError: `chunksize` or `buffersize` is less than 1.
             RuntimeError: The executor has been shut down.
         """
-        if chunksize < 1:
-            raise UsageError(f"chunksize must be at least 1, not {chunksize}.")
-        if buffersize is not None and operator.index(buffersize) < 1:
-            raise UsageError(f"buffersize must be at least 1, or None, not {buffersize}.")
+        whole("chunksize", chunksize, least=1)
+        if buffersize is not None:
+            whole("buffersize", buffersize, least=1)
         if chunksize == 1 and buffersize is None:
             return super().map(fn, *iterables, timeout=timeout)
         self._admit(fn)
         items = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
         run_chunk = functools.partial(_run_chunk, fn)
-        if buffersize is None:
-            return itertools.chain.from_iterable(super().map(run_chunk, chunks, timeout=timeout))
         deadline = None if timeout is None else time.monotonic() + timeout
         unsubmitted = (self.submit(run_chunk, chunk) for chunk in chunks)
         submitted = deque(itertools.islice(unsubmitted, buffersize))

@@ -309,10 +309,31 @@ def test_descriptors_and_threads_are_given_back():
 
 
 def test_a_worker_that_is_ready_after_its_pool_has_ended_leaves_no_socket():
-    from roving.pool._workers import Wakeup
+    from roving.pool._scheduler import Wakeup
 
     wakeup, (before, after) = Wakeup(), socket.socketpair()
     wakeup.call_soon(print, before)
     wakeup.close()
     wakeup.call_soon(print, after)
     assert (before.fileno(), after.fileno()) == (-1, -1)
+
+
+@pytest.mark.parametrize("method", ["apply", "map", "starmap", "map_batches"])
+def test_ctrl_c_drops_the_unstarted_tasks_of_a_call_that_waits(method, monkeypatch, tmp_path):
+    def interrupt(result, timeout=None):
+        raise KeyboardInterrupt
+
+    def run(*args):
+        (tmp_path / "ran").touch()
+
+    with roving.Pool(1) as pool:
+        busy = pool.apply_async(wait_for_file, (tmp_path / "go",))
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            patch.setattr(roving.pool.AsyncResult, "wait", interrupt)
+            getattr(pool, method)(run, [(1,)] * 9)
+        later = pool.map_async(square, range(3))
+        (tmp_path / "go").touch()
+        pool.close()
+        pool.join()
+    assert (busy.successful(), later.get(0)) == (True, [0, 1, 4])
+    assert not (tmp_path / "ran").exists()

@@ -14,19 +14,48 @@ from operator import itemgetter
 
 from roving._core.wire.frames import size_of
 from roving._core.wire.pickling import unpack
+from roving._messages import notice
 from roving.pool import _results
 from roving.pool._backlog import AffinitySlots, Backlog, Pace
 from roving.pool._rescue import Isolation, rescue
 from roving.pool._results import ResultHandler
-from roving.pool._speculation import SpeculativeBatch, StragglerDetector
+from roving.pool._speculation import Attempt, StragglerDetector
 from roving.pool._tasks import Batch, Chunk, PoolCall
 from roving.pool._worker_main import Outcome
-from roving.pool._worker_set import WorkerSet
-from roving.pool._workers import SECONDS_TO_OBEY, Deadlines, WorkerState
+from roving.pool._workers import SECONDS_TO_OBEY, WorkerSet, WorkerState
 
 Reply = tuple[list[Chunk], list[Outcome], int]
 """A worker's reply: the chunks that it answers, their outcomes, and its size in bytes."""
 _count_of = itemgetter(0)
+
+
+class Deadlines(dict[WorkerState, float]):
+    """When each worker is to be killed, by `time.monotonic`."""
+
+    earliest = math.inf
+    """No deadline is before this, so most of the scheduler's steps need look at none."""
+
+    def set(self, worker: WorkerState, seconds: float) -> None:
+        """Have a worker killed in `seconds`, unless it has an earlier deadline already."""
+        deadline = self[worker] = min(time.monotonic() + seconds, self.get(worker, math.inf))
+        self.earliest = min(self.earliest, deadline)
+
+    def enforce(self) -> None:
+        """Kill the workers whose deadlines have passed."""
+        now = time.monotonic()
+        if now < self.earliest:
+            return
+        for worker in [worker for worker, deadline in self.items() if deadline <= now]:
+            del self[worker]
+            worker.timed_out = worker.stream is not None
+            if worker.timed_out and worker.batches and worker.batches[0].is_stale:
+                notice(
+                    f"{worker.handle} is being replaced: it has spent "
+                    f"{time.perf_counter() - worker.handle.busy_since:.0f} s on a batch that is no "
+                    "longer needed. If this recurs, look for a call that hangs in your function."
+                )
+            worker.kill()
+        self.earliest = min(self.values(), default=math.inf)
 
 
 class Dispatcher:
@@ -64,7 +93,7 @@ class Dispatcher:
         count = max(len(self._worker_set.workers), self._worker_set.bounds.most)
         if self.slots.has_tasks:
             for worker, chunk in self.slots.assign(idle, roomy, self._worker_set.full_size):
-                if batch := Batch.of(chunk, self._on_unpicklable):
+                if (batch := Batch()).try_to_add(chunk, self._on_unpicklable):
                     self.send(worker, batch)
         while idle and waiting:
             self._send_from_backlog(idle[-1], -(-len(waiting) // count))
@@ -78,9 +107,9 @@ class Dispatcher:
             self._send_from_backlog(worker, fair_share or 1)
         while self._speculations and (idle or roomy):
             worker = idle[-1] if idle else next(iter(roomy))
-            if not (batch := self.stragglers.next_batch(worker, count)):
+            if not (attempt := self.stragglers.next_batch(worker, count)):
                 break
-            self.send(worker, batch)
+            self.send(worker, attempt)
 
     def _send_from_backlog(self, worker: WorkerState, most_chunks: int) -> None:
         batch = self.backlog.next_batch(most_chunks)
@@ -160,8 +189,8 @@ class Dispatcher:
             self.isolation.longest = seconds
         if self.isolation.batches:
             self.isolation.on_finished()
-        if isinstance(batch, SpeculativeBatch):
-            self.stragglers.on_reply(batch.attempt, len(self._worker_set.workers))
+        if type(batch) is Attempt:
+            self.stragglers.on_reply(batch, len(self._worker_set.workers))
         if worker.timed_out:
             worker.blameless = True
             return
@@ -172,30 +201,30 @@ class Dispatcher:
         following = worker.batches[0]
         if following.limit != math.inf and not following.is_held:
             self.deadlines.set(worker, following.limit + worker.round_trip)
-        if isinstance(following, SpeculativeBatch):  # Others' times include a round trip too.
-            following.attempt.began = time.monotonic() - worker.round_trip
+        if type(following) is Attempt:  # Others' times include a round trip too.
+            following.began = time.monotonic() - worker.round_trip
 
     def _on_overdue(
         self, worker: WorkerState, batch: Batch, unrun: int, task_seconds: float
     ) -> None:
         """Take back all but the task that a worker has been running for `task_seconds`."""
         self._take_back(worker)
-        self._put_back(batch.take_unstarted(unrun), have_run=False)
+        self._put_back(batch.take_unstarted(unrun))
         if batch.task_timeout is not None and not worker.timed_out:
             self.deadlines.pop(worker, None)
             self.deadlines.set(worker, batch.task_timeout - task_seconds + worker.round_trip)
 
     def _take_back(self, worker: WorkerState) -> None:
         for batch in reversed(worker.take_back()):
-            if isinstance(batch, SpeculativeBatch):
-                self.stragglers.put_back(batch.attempt, batch.chunks)
+            if type(batch) is Attempt:
+                batch.put_back(batch.chunks)
             else:
-                self._put_back(batch.chunks, have_run=False)
+                self._put_back(batch.chunks)
 
-    def _put_back(self, chunks: Sequence[Chunk], have_run: bool) -> None:
+    def _put_back(self, chunks: Sequence[Chunk], have_run: bool = False) -> None:
         """Return a batch's chunks to the front of their slot's queue, or of the backlog."""
         for chunk in reversed(chunks):
-            if chunk.call._can_be_cancelled and not have_run:
+            if not have_run:
                 chunk.call._put_off()
             if chunk.affinity is None:
                 self.backlog.chunks.appendleft(chunk)
@@ -217,8 +246,8 @@ class Dispatcher:
         dead.blameless |= batch.is_stale or batch.is_held
         group = dead.external_group or self._worker_set.worker_group
         again, failed = rescue(batch, dead, self._retries, group.workers_per_job > 1)
-        if isinstance(batch, SpeculativeBatch):
-            self.stragglers.put_back(batch.attempt, again)
+        if type(batch) is Attempt:
+            batch.put_back(again)
         else:
             self._put_back(again, have_run=True)
         if not dead.blameless and any(chunk.jobs_filled for chunk in again):
@@ -234,10 +263,10 @@ class Dispatcher:
 
     def end_speculation(self, call: PoolCall) -> None:
         """End a `map_batches`, and limit the time that workers may still spend on its batches."""
+        if not (speculation := self._speculations.pop(call, None)):
+            return
         lost_after = self._worker_set.worker_group.backend.settings.lost_after
-        for attempt, seconds in self.stragglers.end(call, lost_after):
-            for index, batch in enumerate(attempt.worker.batches):
-                if isinstance(batch, SpeculativeBatch) and batch.attempt is attempt:
-                    batch.limit = min(batch.limit, seconds)
-                    if not index:
-                        self.deadlines.set(attempt.worker, seconds)
+        for attempt, seconds in speculation.end(lost_after).items():
+            attempt.limit = min(attempt.limit, seconds)
+            if attempt.worker.batches and attempt.worker.batches[0] is attempt:
+                self.deadlines.set(attempt.worker, seconds)

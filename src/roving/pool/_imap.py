@@ -7,7 +7,7 @@ import itertools
 import multiprocessing
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, Generic, Self, TypeVar
 
 from roving._core.wire.frames import size_of, snapshot
@@ -72,8 +72,7 @@ class IMapCall(PoolCall):
 
     def __init__(
         self,
-        pool: object,
-        scheduler: Scheduler,
+        pool: Any,
         function: Callable[[Any], Any],
         timeout: float | None,
         map_state: MapState,
@@ -81,12 +80,8 @@ class IMapCall(PoolCall):
         ordered: bool,
     ) -> None:
         self._ordered, self._has_consumer = ordered, True
-        self._pool, self._scheduler, self._map_state, self._chunksize = (
-            pool,
-            scheduler,
-            map_state,
-            chunksize,
-        )
+        self._pool, self._map_state, self._chunksize = pool, map_state, chunksize
+        self._scheduler: Scheduler = pool._scheduler
         self._function, self._style, self._timeout = function, ONE, timeout
         self._packed_function, self._may_split = map_state.function, False
         self._lock = threading.Lock()
@@ -157,7 +152,8 @@ class IMapCall(PoolCall):
         # A generator may fill one buffer again and again.
         must_copy = not isinstance(iterable, Sequence)
         try:
-            for items in _in_chunks(iterable, self._chunksize):
+            iterator = iter(iterable)
+            while items := list(itertools.islice(iterator, self._chunksize)):
                 chunk = Chunk(self, self._fed, items)
                 if are_plain(map(type, items)):
                     chunk.packed = PLAIN
@@ -228,9 +224,3 @@ class IMapCall(PoolCall):
             self._arrived.notify_all()
             if wake_feeder:
                 self._room.notify()
-
-
-def _in_chunks(iterable: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(iterable)
-    while items := list(itertools.islice(iterator, size)):
-        yield items

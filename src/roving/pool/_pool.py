@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from roving import _fiber, _stdlib
+from roving import _stdlib
 from roving._config import resources as _resources
 from roving._core import control, in_flight
 from roving._core.start_method import check_context, inherits
@@ -13,22 +14,14 @@ from roving._core.state import spawn_data
 from roving._core.wire.frames import size_of
 from roving._errors import UsageError
 from roving._messages import notice
-from roving.pool._arguments import check_range, parse_idle_timeout, parse_timeout, whole
 from roving.pool._backlog import LARGEST_BATCH
 from roving.pool._imap import IMapCall, IMapIterator, IMapUnorderedIterator
 from roving.pool._results import AsyncResult, BatchResult, Callback, MapResult
 from roving.pool._scheduler import Scheduler
 from roving.pool._share import Shared
-from roving.pool._tasks import (
-    Chunk,
-    FunctionCache,
-    MapState,
-    PoolCall,
-    has_state,
-    share_state,
-)
+from roving.pool._tasks import Chunk, FunctionCache, MapState, PoolCall, has_state, share_state
 from roving.pool._worker_main import KEYWORDS, ONE, PLAIN, STAR, TOGETHER, WorkerSetup, are_plain
-from roving.pool._worker_set import Bounds
+from roving.pool._workers import Bounds
 
 if TYPE_CHECKING:
     from roving._core.worker_group import WorkerGroup
@@ -37,17 +30,15 @@ _T = TypeVar("_T")
 _NO_KEYWORDS: Mapping[str, Any] = {}
 _MOST_BYTES_WAITING = 256 << 20
 _BEFORE_CHILDREN_ARE_JOINED = 15
-
-
-class _FiberKeywords(TypedDict, total=False):
-    error_handling: bool
+_IDLE_SECONDS = 60
 
 
 class Pool:
     """A `multiprocessing.Pool` whose workers can run anywhere, and are replaced if they are lost.
 
     The tasks of a lost worker run again, so a task should be safe to run twice. Leaving a `with`
-    block terminates the pool, so collect results inside it.
+    block terminates the pool, so collect results inside it. If Ctrl-C interrupts a call that waits,
+    such as `map`, those of its tasks that have not started are dropped.
 
     Each worker's BLAS and OpenMP threads are capped to its share of the CPUs, unless you have set
     `OMP_NUM_THREADS` or that library's own variable.
@@ -72,7 +63,7 @@ class Pool:
         cpu: The CPUs that each worker needs.
         gpu: The GPUs that each worker needs.
         memory: The memory that each worker needs, in MB or as a size such as "4G".
-        **older_spellings: Fiber's keywords, which are accepted for programs written for it.
+        error_handling: Fiber's argument. False gives a notice and has no effect; see `retries`.
 
     Raises:
         UsageError: An argument is out of range, or the context is not Roving's.
@@ -100,11 +91,15 @@ class Pool:
         cpu: float | None = None,
         gpu: float | None = None,
         memory: float | str | None = None,
-        **older_spellings: Unpack[_FiberKeywords],
+        error_handling: bool = True,
     ) -> None:
         from roving._core.worker_group import WorkerGroup
 
-        method = check_context(_fiber.accept_pool_options(context, older_spellings))
+        if isinstance(context, bool):  # This is Fiber's fifth argument.
+            context, error_handling = None, context
+        if not error_handling:
+            notice("error_handling=False has no effect in Roving: lost tasks are always run again.")
+        method = check_context(context)
         resources = _resources.parse(cpu, gpu, memory)
         if min_workers is None and idle_timeout is not None:
             min_workers = 0
@@ -112,15 +107,15 @@ class Pool:
         if processes is None:
             processes = max(self._default_size(cpu, gpu, memory), self._min_workers or 0)
         self._size = whole("processes", processes, least=1)
-        check_range(self._min_workers, self._size)
-        idle_seconds = parse_idle_timeout(idle_timeout)
+        _check_range(self._min_workers, self._size)
+        idle_seconds = _parse_idle_timeout(idle_timeout)
         self._maxtasksperchild = maxtasksperchild
         if maxtasksperchild is not None:
             whole("maxtasksperchild", maxtasksperchild, least=1)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         whole("retries", retries, least=0)
-        self._timeout = parse_timeout(timeout)
+        self._timeout = _parse_timeout(timeout)
         self._worker_group = WorkerGroup(resources, self._size)
         self._worker_group.variables = self._first_variables()
         preparation = initializer, tuple(initargs)
@@ -165,11 +160,9 @@ class Pool:
             ValueError: The pool has been closed.
             Exception: Whatever the task raised, or another error of `AsyncResult.get`.
         """
-        result: AsyncResult[_T] = AsyncResult(
-            self, func, STAR, self._admit(func, timeout), None, None
-        )
+        result: AsyncResult[_T] = AsyncResult(self, func, STAR, self._admit(func, timeout))
         self._scheduler.submit_now(self._single_task(result, args, kwds), await_reply=True)
-        return result.get()
+        return result._get_or_cancel()
 
     def apply_async(
         self,
@@ -243,7 +236,8 @@ class Pool:
             Exception: The first error to arrive from a task, once all have ended. See
                 `AsyncResult.get`.
         """
-        return self.map_async(func, iterable, chunksize, timeout=timeout, progress=progress).get()
+        result = self.map_async(func, iterable, chunksize, timeout=timeout, progress=progress)
+        return result._get_or_cancel()
 
     def map_async(
         self,
@@ -282,7 +276,7 @@ class Pool:
         The arguments and errors are those of `map`.
         """
         result = self.starmap_async(func, iterable, chunksize, timeout=timeout, progress=progress)
-        return result.get()
+        return result._get_or_cancel()
 
     def starmap_async(
         self,
@@ -399,7 +393,7 @@ class Pool:
         """
         return self.map_batches_async(
             func, iterable, batch_size=batch_size, evenly=evenly, timeout=timeout, progress=progress
-        ).get()
+        )._get_or_cancel()
 
     def map_batches_async(
         self,
@@ -545,7 +539,7 @@ class Pool:
         """Resize the pool, even if it is closed. A pause that begins here outlasts `close`."""
         processes = whole("processes", processes, least=0)
         if min_workers is not None:
-            check_range(min_workers := whole("min_workers", min_workers, least=0), processes)
+            _check_range(min_workers := whole("min_workers", min_workers, least=0), processes)
         if processes > self._worker_group.most:
             self._worker_group.plan(self._worker_group.resources, processes)
         if processes:
@@ -590,7 +584,7 @@ class Pool:
                 raise UsageError(f"{problem} Give it a pool of its own, or use Pool({needs}).")
             if needs.gpu:
                 notice(f"{problem} Use Pool(gpu={needs.gpu}) to give each worker its own GPUs.")
-        return self._timeout if timeout is None else parse_timeout(timeout)
+        return self._timeout if timeout is None else _parse_timeout(timeout)
 
     def _single_task(self, call: PoolCall, args: Iterable[Any], kwds: Mapping[str, Any]) -> Chunk:
         """Return the chunk of a call that has one task."""
@@ -643,8 +637,37 @@ class Pool:
         timeout, chunksize = self._admit(func, timeout), whole("chunksize", chunksize, least=1)
         total = len(iterable) if progress and isinstance(iterable, Sized) else None
         map_state = MapState(func, total, progress, self._scheduler.drop_share, has_state(func))
-        feed = IMapCall(
-            self, self._scheduler, func, timeout, map_state, chunksize, kind is IMapIterator
-        )
+        feed = IMapCall(self, func, timeout, map_state, chunksize, ordered=kind is IMapIterator)
         feed.start(iterable)
         return kind(feed)
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    """Return an argument as an integer, or raise `UsageError`."""
+    if not hasattr(value, "__index__"):
+        raise UsageError(f"{name} must be a whole number, not {value!r}.")
+    if value < least:
+        raise UsageError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)
+
+
+def _check_range(min_workers: int | None, processes: int) -> None:
+    if min_workers is not None and min_workers > processes:
+        raise UsageError(
+            f"min_workers must be at most the pool's size, {processes}, not {min_workers}."
+        )
+
+
+def _parse_idle_timeout(span: float | str | None) -> float:
+    seconds = _IDLE_SECONDS if span is None else _resources.seconds(span)
+    if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and seconds >= 0):
+        raise UsageError(
+            f'idle_timeout must be a number of seconds, or a span such as "5m", not {span!r}.'
+        )
+    return seconds
+
+
+def _parse_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+        raise UsageError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
+    return timeout

@@ -16,8 +16,7 @@ from roving._messages import notice
 from roving.pool._results import TaskTimeout
 from roving.pool._tasks import Batch, Chunk
 from roving.pool._worker_main import TOGETHER
-from roving.pool._worker_set import WorkerSet
-from roving.pool._workers import WorkerState
+from roving.pool._workers import WorkerSet, WorkerState
 
 MOST_HOSTS_LOST = 10
 """How often a task is run again after losing its whole job, which does not count against `retries`.

@@ -45,16 +45,19 @@ def refuse_to_wait_in_callback(pool: Any) -> None:
 class AsyncResult(PoolCall, Generic[_T]):
     """The result of `Pool.apply_async`, which arrives when the task ends."""
 
-    __slots__ = ("__weakref__", "_callback", "_error_callback", "_success", "_value", "_waiters")
+    __slots__ = (
+        "__weakref__", "_callback", "_can_be_cancelled", "_error_callback", "_success", "_value",
+        "_waiters",
+    )  # fmt: skip
 
     def __init__(
         self,
-        pool: object,
+        pool: Any,
         function: Callable[..., Any],
         style: int,
         timeout: float | None,
-        callback: Callback,
-        error_callback: Callback,
+        callback: Callback = None,
+        error_callback: Callback = None,
     ) -> None:
         self._pool = pool
         self._function = function
@@ -62,6 +65,7 @@ class AsyncResult(PoolCall, Generic[_T]):
         self._timeout = timeout
         self._callback = callback
         self._error_callback = error_callback
+        self._can_be_cancelled = False
         self._success: bool | None = None
         self._value: Any = None
         self._waiters: tuple[threading.Lock, ...] = ()
@@ -119,6 +123,19 @@ class AsyncResult(PoolCall, Generic[_T]):
         if self._success is None:
             raise multiprocessing.TimeoutError(f"No result after {timeout:g} s")
         raise self._value
+
+    def _get_or_cancel(self) -> _T:
+        """`get` for a caller that keeps no result object, and so could never ask again."""
+        try:
+            return self.get()
+        except KeyboardInterrupt:
+            if pool := self._pool:
+                self._can_be_cancelled = True
+                pool._scheduler.result_handler.submit(self._abandon, KeyboardInterrupt())
+            raise
+
+    def _is_cancelled(self) -> bool:
+        return self._can_be_cancelled
 
     def _succeed(self, start: int, values: list[Any], size: int) -> None:
         self._finish(True, values[0], self._callback)
@@ -214,8 +231,7 @@ class BatchResult(MapResult[_T]):
             super()._fail(start, self._unfinished, error)
 
     def _finish(self, success: bool, value: Any, callback: Callback) -> None:
-        pool: Any = self._pool
-        if pool:
+        if pool := self._pool:
             pool._scheduler.end_speculation(self)
         super()._finish(success, value, callback)
 

@@ -18,8 +18,7 @@ from roving._core import loop
 from roving._messages import counted, inform, notice, record_event
 from roving._variables import RUN_ID
 from roving.pool._backlog import AffinitySlots, Pace
-from roving.pool._worker_set import Bounds, WorkerSet
-from roving.pool._workers import WorkerState
+from roving.pool._workers import Bounds, WorkerSet, WorkerState
 
 _CHECK_SECONDS = 0.25
 _LONGEST_PERIOD = 5.0

@@ -7,11 +7,15 @@ quick reply too. Each of those saves waking a thread, which is most of what a ro
 
 from __future__ import annotations
 
+import contextlib
 import math
 import selectors
 import signal
+import socket
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from roving._errors import RovingError
@@ -22,14 +26,58 @@ from roving.pool._results import BatchResult, ResultHandler
 from roving.pool._scaling import Autoscaler, start_idle_monitor
 from roving.pool._tasks import Batch, Chunk, PoolCall
 from roving.pool._worker_main import WorkerSetup
-from roving.pool._worker_set import Bounds, WorkerSet
-from roving.pool._workers import SECONDS_TO_OBEY, Wakeup, WorkerState
+from roving.pool._workers import SECONDS_TO_OBEY, Bounds, WorkerSet, WorkerState
 
 if TYPE_CHECKING:
     from roving._core.worker_group import WorkerGroup
 
 # A selector refuses a wait of more than 24 days, which a `timeout` can ask for.
 _LONGEST_WAIT_SECONDS = 86_400.0
+
+
+class Wakeup:
+    """Lets any thread wake the one that waits in a selector, and have it call a function.
+
+    It takes no lock, so it is safe in a finalizer or a signal handler.
+    """
+
+    def __init__(self) -> None:
+        self.reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        self.requests: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self.is_pending = self._is_closed = False
+
+    def call_soon(self, function: Callable[..., object], *args: object) -> None:
+        self.requests.append((function, args))
+        if self._is_closed:
+            self._discard()
+        self.wake()
+
+    def wake(self) -> None:
+        self.is_pending = True
+        with contextlib.suppress(OSError):  # The socket is full, or closed.
+            self._writer.send(b"!")
+
+    def run_requests(self) -> None:
+        self.reader.recv(4096)
+        self.is_pending = False
+        while self.requests:
+            function, args = self.requests.popleft()
+            function(*args)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._discard()
+        self.reader.close()
+        self._writer.close()
+
+    def _discard(self) -> None:
+        """Drop the requests, and close the socket of any worker that became ready too late."""
+        with contextlib.suppress(IndexError):
+            while True:
+                for argument in self.requests.popleft()[1]:
+                    if isinstance(argument, socket.socket):
+                        argument.close()
 
 
 class Scheduler:
@@ -51,7 +99,7 @@ class Scheduler:
             bounds,
             setup,
             self._selector,
-            self._wakeup,
+            self._wakeup.call_soon,
             lambda worker: dispatcher.on_end(worker),
         )
         self._idle, self._roomy = self.worker_set.idle, self.worker_set.roomy
@@ -141,8 +189,7 @@ class Scheduler:
                     worker.kill()
             raise
         if not worker:
-            if chunk.call._can_be_cancelled:
-                chunk.call._put_off()
+            chunk.call._put_off()
             return self.submit(chunk)
         if reply:
             chunks, outcomes, _ = reply
@@ -163,7 +210,8 @@ class Scheduler:
             self._fail_call(call)
 
     def end_speculation(self, call: PoolCall) -> None:
-        self._wakeup.call_soon(self._end_speculation, call)
+        self._wakeup.call_soon(self._dispatcher.end_speculation, call)
+        self._wakeup.call_soon(self.feeding.discard, call)
 
     def resize(self, bounds: Bounds) -> None:
         self.worker_set.bounds = bounds
@@ -182,10 +230,9 @@ class Scheduler:
 
     def join(self) -> None:
         self.thread.join()
-        if (
-            self.result_handler.thread is not threading.current_thread()
-        ):  # A callback may end its pool.
-            self.result_handler.thread.join()
+        handler = self.result_handler.thread
+        if handler is not threading.current_thread():  # A callback may end its pool.
+            handler.join()
 
     def terminate(self, first_signal: int = signal.SIGTERM) -> None:
         """Have the workers stopped now, and every unfinished call abandoned. Does not wait."""
@@ -205,17 +252,11 @@ class Scheduler:
         """In a caller's thread: read a quick reply, or leave the worker to the pool's thread."""
         worker.wait_briefly()
         with self._lock:
-            is_awaited = worker.stream and worker.batches and worker.batches[0] is batch
-            # Here every microsecond shows, and a lone task says little about the size of batches.
-            reply = (
-                self._dispatcher.read(worker, learn=not worker.same_host) if is_awaited else None
-            )
-            if (
-                worker.batches
-                or self._dispatcher.has_backlog
-                or self._speculations
-                or self._closing
-            ):
+            reply, dispatcher = None, self._dispatcher
+            if worker.stream and worker.batches and worker.batches[0] is batch:
+                # Every microsecond shows here, and a lone task says little about batches' size.
+                reply = dispatcher.read(worker, learn=not worker.same_host)
+            if worker.batches or dispatcher.has_backlog or self._speculations or self._closing:
                 worker.watch()
                 self._wakeup.wake()
         return reply
@@ -288,10 +329,6 @@ class Scheduler:
         if self._speculations and self._idle and not self.result_handler.is_full:
             wake = min(wake, self._stragglers.next_check)
         return None if wake == math.inf else min(wake - time.monotonic(), _LONGEST_WAIT_SECONDS)
-
-    def _end_speculation(self, call: PoolCall) -> None:
-        self.feeding.discard(call)
-        self._dispatcher.end_speculation(call)
 
     def _wind_down(self) -> bool:
         """Let the workers go once no answer is awaited. Returns whether they have all gone."""

@@ -40,10 +40,6 @@ class LatencyEstimate:
         self._is_provisional = True
 
     @property
-    def is_known(self) -> bool:
-        return self._items > 0
-
-    @property
     def seconds_an_item(self) -> float:
         return self._seconds / self._items if self._items else 0.0
 
@@ -71,41 +67,42 @@ class LatencyEstimate:
 
 
 _MOST_REISSUES = 2
+_ALLOWANCES_BEFORE_STUCK = 30
 
 
-class Attempt:
-    """One worker's run of the items from `start` up to `stop`."""
+class Attempt(Batch):
+    """A batch of `map_batches`: one worker's run of items that others may be running too."""
 
-    __slots__ = ("began", "is_rerun", "speculation", "start", "stop", "was_overdue", "worker")
+    was_overdue = False
 
     def __init__(self, speculation: Speculation, chunk: Chunk, worker: WorkerState) -> None:
+        super().__init__()
         self.speculation, self.worker = speculation, worker
-        self.start, self.stop = chunk.start, chunk.start + len(chunk.items)
+        self.start, self.count = chunk.start, len(chunk.items)
+        self.stop = self.start + self.count
         self.began = time.monotonic() + sum(batch.expected_seconds for batch in worker.batches)
         """When it began or, while it waits behind other batches, when it is expected to."""
-        self.was_overdue = False
         self.is_rerun = speculation.reissues[self.start] > 0
 
     @property
-    def count(self) -> int:
-        return self.stop - self.start
-
-    @property
     def is_stale(self) -> bool:
-        """Whether its answer is no longer wanted."""
-        return (
-            self.speculation.is_over or self.speculation.answered.find(0, self.start, self.stop) < 0
-        )
+        speculation = self.speculation
+        return speculation.is_over or speculation.answered.find(0, self.start, self.stop) < 0
 
+    def is_overdue(self, now: float) -> bool:
+        """Whether it is late, or is going to be because its worker is known to be slow."""
+        latency = self.speculation.latency
+        foreseen = self.worker.slowness * self.count * latency.seconds_an_item
+        return max(now - self.began, foreseen) > latency.allowance(self.count)
 
-class SpeculativeBatch(Batch):
-    """A batch of `map_batches`, whose items other workers may be running too."""
-
-    attempt: Attempt
-
-    @property
-    def is_stale(self) -> bool:
-        return self.attempt.is_stale
+    def put_back(self, again: Iterable[Chunk]) -> None:
+        """End it without an answer, and have the chunks given out `again` if they are wanted."""
+        self.speculation.attempts.pop(self, None)
+        for chunk in again:
+            if self.is_stale:
+                chunk.release_references()
+            else:
+                self.speculation.again += chunk.singles()
 
 
 class Speculation:
@@ -127,7 +124,7 @@ class Speculation:
         self._items, self._most = items, most
         self._evenly = evenly
         self._next = self._cuts = 0
-        self._again: deque[Chunk] = deque()  # one item each
+        self.again: deque[Chunk] = deque()  # one item each
         self.reissues = bytearray(len(items))
 
     def cut(self, worker_count: int, slowness: float) -> Chunk | None:
@@ -135,14 +132,14 @@ class Speculation:
 
         It is half a fair share of what is left, so that batches shrink and workers end together.
         """
-        while self._again and self.answered[self._again[0].start]:
-            self._again.popleft().release_references()
+        while self.again and self.answered[self.again[0].start]:
+            self.again.popleft().release_references()
         fresh = len(self._items) - self._next
         share = -(-self.waiting // (2 * worker_count))
-        if self._evenly and self._cuts < worker_count and not self._again:
+        if self._evenly and self._cuts < worker_count and not self.again:
             share = -(-len(self._items) // worker_count)
         size = max(1, int(min(share, self._most) / slowness))
-        if self._again:
+        if self.again:
             chunk = self._join_again(size)
             self.call.reissued += len(chunk.items)
             return chunk
@@ -155,17 +152,11 @@ class Speculation:
     @property
     def waiting(self) -> int:
         """How many items are yet to be given out."""
-        return len(self._items) - self._next + len(self._again)
+        return len(self._items) - self._next + len(self.again)
 
     def has_plenty(self, worker_count: int) -> bool:
         """Whether its next items may wait in a busy worker: they are new, and not the last."""
-        return not self._again and self.waiting >= worker_count
-
-    def put_back(self, chunks: Iterable[Chunk]) -> None:
-        self._again.extend(single for chunk in chunks for single in chunk.singles())
-
-    def record(self, start: int, stop: int) -> None:
-        self.answered[start:stop] = b"\1" * (stop - start)
+        return not self.again and self.waiting >= worker_count
 
     def reissue(self, attempt: Attempt) -> None:
         """Queue the unanswered items of an overdue attempt to be given out again."""
@@ -173,19 +164,24 @@ class Speculation:
         for index in range(attempt.start, attempt.stop):
             if not self.answered[index] and self.reissues[index] < _MOST_REISSUES:
                 self.reissues[index] += 1
-                self._again.append(Chunk(self.call, index, [self._items[index]]))
+                self.again.append(Chunk(self.call, index, [self._items[index]]))
 
-    def end(self) -> list[Attempt]:
-        """Give out nothing more, and return the attempts that are still running."""
+    def end(self, least_patience: float) -> dict[Attempt, float]:
+        """Give out nothing more. Return each attempt that goes on, with the seconds it may have."""
         self.is_over = True
-        while self._again:
-            self._again.pop().release_references()
-        self._items, running, self.attempts = [], list(self.attempts), {}
-        return running
+        while self.again:
+            self.again.pop().release_references()
+        self._items, running, self.attempts = [], self.attempts, {}
+        # An item may really be long, but then the call has lasted as long.
+        least = max(least_patience, time.monotonic() - self.began)
+        return {
+            late: max(least, _ALLOWANCES_BEFORE_STUCK * self.latency.allowance(late.count))
+            for late in running
+        }
 
     def _join_again(self, size: int) -> Chunk:
         """Join neighbouring items that are to run again, unless one may have killed a worker."""
-        chunk, again = self._again.popleft(), self._again
+        chunk, again = self.again.popleft(), self.again
         while again and len(chunk.items) < size and not (chunk.alone or again[0].alone):
             if again[0].start != chunk.start + len(chunk.items) or self.answered[again[0].start]:
                 break
@@ -201,7 +197,6 @@ _SOONEST_CHECK_SECONDS, _LATEST_CHECK_SECONDS = 0.01, 0.25
 _CHECKS_AN_ITEM = 10
 _SLOW = 2.0  # times the usual seconds
 _OVERTAKEN_BEFORE_NOTICE = 3
-_ALLOWANCES_BEFORE_STUCK = 30
 
 
 class StragglerDetector:
@@ -223,20 +218,6 @@ class StragglerDetector:
         self.speculations[call] = Speculation(call, items, batch_size, evenly, latency)
         self.next_check = 0.0
 
-    def end(self, call: PoolCall, least_patience: float) -> list[tuple[Attempt, float]]:
-        """End a call. Return each attempt that goes on, and the seconds until it is stuck."""
-        if not (speculation := self.speculations.pop(call, None)):
-            return []
-        # An item may really be long, but then the call has lasted as long.
-        least = max(least_patience, time.monotonic() - speculation.began)
-        return [
-            (
-                late,
-                max(least, _ALLOWANCES_BEFORE_STUCK * speculation.latency.allowance(late.count)),
-            )
-            for late in speculation.end()
-        ]
-
     def next_batch(self, worker: WorkerState, worker_count: int) -> Batch | None:
         """Return a batch for a worker: of new items or else, if it is idle, of overdue ones."""
         batch = self._cut(worker, worker_count)
@@ -252,7 +233,7 @@ class StragglerDetector:
         # A rerun began late, so losing says nothing of its worker.
         overtaken = attempt.was_overdue and attempt.is_stale and not attempt.is_rerun
         speculation.attempts.pop(attempt, None)
-        speculation.record(attempt.start, attempt.stop)
+        speculation.answered[attempt.start : attempt.stop] = b"\1" * attempt.count
         usual = attempt.count * speculation.latency.seconds_an_item
         if (overtaken or worker.slowness > 1) and seconds > _SLOW * usual > 0:
             worker.slowness = seconds / usual
@@ -265,44 +246,29 @@ class StragglerDetector:
                 worker.times_overtaken = 0
             speculation.latency.learn(attempt.count, seconds, worker, worker_count)
 
-    def put_back(self, attempt: Attempt, again: Iterable[Chunk]) -> None:
-        """End an attempt that will have no answer, and have `again` given out if it is wanted."""
-        attempt.speculation.attempts.pop(attempt, None)
-        if attempt.is_stale:
-            for chunk in again:
-                chunk.release_references()
-        else:
-            attempt.speculation.put_back(again)
-
     def _cut(self, worker: WorkerState, worker_count: int) -> Batch | None:
         for speculation in self.speculations.values():
             if worker.batches and (worker.slowness > 1 or not speculation.has_plenty(worker_count)):
                 continue
             if chunk := speculation.cut(worker_count, worker.slowness):
-                if batch := SpeculativeBatch.of(chunk, self._on_unpicklable):
-                    batch.attempt = Attempt(speculation, chunk, worker)
-                    speculation.attempts[batch.attempt] = None
-                return batch
+                attempt = Attempt(speculation, chunk, worker)
+                if not attempt.try_to_add(chunk, self._on_unpicklable):
+                    return None
+                speculation.attempts[attempt] = None
+                return attempt
         return None
 
     def _reissue_overdue(self) -> None:
         now, quickest = time.monotonic(), math.inf
         for speculation in self.speculations.values():
-            if not (self._may_reissue and speculation.latency.is_known):
+            if not (self._may_reissue and speculation.latency.seconds_an_item):
                 continue
             quickest = min(quickest, speculation.latency.seconds_an_item)
             for attempt in speculation.attempts:
-                if not attempt.was_overdue and _is_overdue(attempt, now):
+                if not attempt.was_overdue and attempt.is_overdue(now):
                     speculation.reissue(attempt)
         pause = max(quickest / _CHECKS_AN_ITEM, _SOONEST_CHECK_SECONDS)
         self.next_check = now + min(pause, _LATEST_CHECK_SECONDS)
-
-
-def _is_overdue(attempt: Attempt, now: float) -> bool:
-    """Whether an attempt is late, or is going to be because its worker is known to be slow."""
-    latency = attempt.speculation.latency
-    foreseen = attempt.worker.slowness * attempt.count * latency.seconds_an_item
-    return max(now - attempt.began, foreseen) > latency.allowance(attempt.count)
 
 
 def _report_slow(worker: WorkerState) -> None:

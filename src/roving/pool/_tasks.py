@@ -21,7 +21,7 @@ import reprlib
 import types
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from roving._core import in_flight
 from roving._core.wire import by_value
@@ -45,7 +45,7 @@ class PoolCall(abc.ABC):
     _function: Callable[..., Any]
     _style: int
     _timeout: float | None
-    _pool: object
+    _pool: Any
     """Keeps the pool alive while there is something to wait for."""
     _packed_function: PackedFunction | None
     _stops_at_error = False
@@ -54,13 +54,13 @@ class PoolCall(abc.ABC):
 
     def _begin(self) -> bool:
         """Return whether a task that can be cancelled should still go to its worker."""
-        return True
+        return not self._is_cancelled()
 
     def _is_cancelled(self) -> bool:
         return False
 
     def _put_off(self) -> None:  # noqa: B027
-        """Note that a task which can be cancelled has come back from its worker without running."""
+        """Note that a task has come back from its worker without running."""
 
     @abc.abstractmethod
     def _succeed(self, start: int, values: list[Any], size: int) -> None:
@@ -188,16 +188,13 @@ class Batch:
         """Whether its answer is no longer wanted. Only a speculative batch can go stale."""
         return False
 
-    @classmethod
-    def of(cls, chunk: Chunk, on_unpicklable: Callable[[Chunk, Exception], None]) -> Self | None:
-        """Return a batch of one chunk, or None after telling `on_unpicklable` of its error."""
-        batch = cls()
+    def try_to_add(self, chunk: Chunk, on_unpicklable: Callable[[Chunk, Exception], None]) -> bool:
+        """Add a chunk and return True, unless it was cancelled or cannot be pickled."""
         try:
-            batch.add(chunk)
+            self.add(chunk)
         except Exception as error:
             on_unpicklable(chunk, error)
-            return None
-        return batch
+        return bool(self.chunks)
 
     def add(self, chunk: Chunk) -> None:
         """Add a chunk, unless it was cancelled. Raises if it or its function cannot be pickled."""

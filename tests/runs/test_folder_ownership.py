@@ -20,6 +20,7 @@ from roving._runs.submission import Submission
 from roving._runs.tracker import Tracker
 from roving._sweeps import results
 from roving._sweeps.manage import stop_by_name
+from roving._sweeps.plan import Plan
 from roving._sweeps.sweep import Sweep
 from roving.backends._storage import Place
 
@@ -38,7 +39,7 @@ def logs(row, then="true"):
 
 
 def sweep(command, **options):
-    found = Sweep([*command, "{n}"], [{"n": "0"}], None, options)
+    found = Sweep(Plan([*command, "{n}"], [{"n": "0"}]), None, options)
     with found.taken():
         found.start(None)
         found.see_through()
@@ -188,13 +189,13 @@ def test_a_redone_point_has_only_its_own_metrics(monkeypatch):
 def test_a_point_that_is_fetched_sets_its_predecessors_copy_aside(monkeypatch):
     command = logs('{"old": 1}', "exit 1")
     folder = sweep(command).folder
-    found = Sweep([*command, "{n}"], [{"n": "0"}], None, {})
+    found = Sweep(Plan([*command, "{n}"], [{"n": "0"}]), None, {})
     with found.taken():
         monkeypatch.setattr(found.submission.storage, "place", lambda *_: Place("/far"))
-        (member,) = found._members
-        found._spec(member, 0)
-        member.register("job")
-    assert (results.last_metrics(folder), kept(folder)) == ({}, ['{"old": 1}\n'])
+        monkeypatch.setattr(found.submission.drivers, "submit", lambda spec: "job")
+        found.start(None)
+        found._start_more([])
+    assert (results.last_metrics(Path(folder)), kept(folder)) == ({}, ['{"old": 1}\n'])
 
 
 @pytest.mark.slow
@@ -231,7 +232,7 @@ def test_stopping_a_run_spares_another_projects_sweep_of_its_name(tmp_path, monk
 
 
 def test_a_sweep_stops_when_its_folder_is_deleted_and_its_runs_are_not_the_next_ones():
-    old = Sweep([*WAITS, "{n}"], [{"n": "0"}], None, {"name": "s", "ship": False})
+    old = Sweep(Plan([*WAITS, "{n}"], [{"n": "0"}]), None, {"name": "s", "ship": False})
     with ThreadPoolExecutor(1) as threads, old.taken():
         try:
             old.start(None)

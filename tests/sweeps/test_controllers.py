@@ -11,7 +11,9 @@ import pytest
 from support import wait_until
 
 from roving._runs import controller, index, sweep_controllers
-from roving._sweeps import manage, progress
+from roving._sweeps import handover, manage, progress
+from roving._sweeps.plan import Plan
+from roving._sweeps.sweep import Sweep
 
 SSH = """#!/bin/sh
 for last; do host=$this; this=$last; done
@@ -105,6 +107,19 @@ def test_where_hosts_have_no_keys_to_each_other_it_says_so_and_goes_on_here(tmp_
     assert "near cannot start runs" in said
     wait_until(Path("runs/s/results.csv").exists)
     assert (models(), list((tmp_path / "host/jobs").iterdir())) == (["0"], [])
+
+
+def test_a_controller_that_starts_again_does_not_redo_its_own_failed_runs(tmp_path, monkeypatch):
+    def control(submission):
+        monkeypatch.setenv("ROVING_RUN_ID", submission)
+        plan = Plan(["sh", "-c", f"echo {{n}} >>{tmp_path}/starts; exit 3"], [{"n": "0"}])
+        found = Sweep(plan, "local", {"name": "s"})
+        monkeypatch.setattr(found.submission.drivers, "check_controller", lambda: None)
+        status = handover._control(found, None, [], False, lambda: None)
+        return status, len((tmp_path / "starts").read_text().split())
+
+    monkeypatch.setenv("ROVING_RUN_DIR", str(tmp_path))
+    assert [control(each) for each in ("first", "first", "next")] == [(1, 1), (1, 1), (1, 2)]
 
 
 @pytest.mark.pure

@@ -17,9 +17,9 @@ from roving._cli.training import extras_for
 from roving._runs.index import Entry
 from roving._runs.record import Record
 from roving._runs.tracker import Tracker
-from roving._sweeps import curves, history, methods, points, population, results, study
+from roving._sweeps import curves, history, points, population, progress, study
 from roving._sweeps.results import Ranking
-from roving._sweeps.search import Method
+from roving._sweeps.plan import Plan
 
 TRIAL = """
 import os, sys, time, roving
@@ -83,7 +83,7 @@ def test_asha_prunes_poor_runs_and_they_stay_pruned_after_a_kill():
     expected = [("9", "finished"), ("5", "finished"), ("6", "pruned"), ("1", "pruned")]
     assert (states(table), starts()) == (expected, ["5", "1", "9", "6"])
     assert "At step 1 it logged score=6" in table["runs"][2]["reason"]
-    assert [row.state for row in results.table(Path("runs/s")).rows] == [s for _, s in expected]
+    assert [row.state for row in progress.table(Path("runs/s")).rows] == [s for _, s in expected]
     listed = json.loads(subprocess.check_output([sys.executable, "-m", "roving", "ls", "--json"]))
     assert [run["state"] for run in listed] == ["finished", "pruned", "finished", "pruned"]
     assert (states(sweep(*words)), len(starts())) == (expected, 4)
@@ -307,7 +307,7 @@ def test_options_that_do_not_combine_are_refused_by_name(given, command, message
     ranking = Ranking(given.pop("metric"), over=given.pop("over", ()))
     space = points.read(["size=1,2,3"], None), given.pop("samples")
     with pytest.raises(UsageError, match=message):
-        methods.sweep_of([*command], *space, None, {}, ranking, Method(**given))
+        population.Population(Plan([*command], *space, ranking, **given), None, {})
 
 
 @pytest.mark.pure

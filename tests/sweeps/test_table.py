@@ -36,7 +36,7 @@ def test_groups_are_ranked_by_their_mean_and_not_by_their_luckiest_seed(tmp_path
     folders = write_sweep(tmp_path, chosen, metric="score", over=["seed"])
     for folder, score in zip(folders, [1, 2, 12, 5, 6, 7, 50, 60, 70], strict=True):
         write_run(folder, [{"score": score}], state="failed" if score > 50 else "finished")
-    ranked = results.table(tmp_path)
+    ranked = progress.table(tmp_path)
     assert [(g.parameters, g.state, g.mean, g.std, g.results) for g in ranked.groups] == [
         ({"lr": "steady"}, "finished", 6, 1, 3),
         ({"lr": "lucky"}, "finished", 5, pytest.approx(37**0.5), 3),
@@ -59,7 +59,7 @@ def test_a_group_does_not_win_by_the_one_seed_that_did_not_diverge(lost, tmp_pat
     folders = write_sweep(tmp_path, chosen, metric="loss", lowest=True, over=["seed"])
     for folder, line in zip(folders, [{"loss": 1}, lost, {"loss": 5}, {"loss": 7}], strict=True):
         write_run(folder, [line])
-    groups = results.table(tmp_path).groups
+    groups = progress.table(tmp_path).groups
     assert [(g.parameters["lr"], g.mean) for g in groups] == [("steady", 6), ("wild", 1)]
 
 
@@ -80,7 +80,7 @@ def test_a_pruned_run_never_wins_and_one_that_has_not_started_is_shown(tmp_path)
     write_run(folders[3], [{"loss": 0.5}])
     late = {f"n={n}": history.Trial(chosen[n], state="pruned") for n in (1, 3)}
     history.History(late).write(tmp_path)
-    assert [(row.run, row.state) for row in results.table(tmp_path).rows] == [
+    assert [(row.run, row.state) for row in progress.table(tmp_path).rows] == [
         ("s-3", "finished"),
         ("s-2", "finished"),
         ("s-1", "pruned"),
@@ -94,7 +94,7 @@ def test_trainings_are_ranked_by_evaluations_and_never_by_their_training_returns
     write_run(folders[0], [last], algorithm="ppo", state="running")
     write_run(folders[1], [{"eval_return_mean": 30}, last], algorithm="ppo", state="running")
     write_run(folders[2], [last], algorithm="ppo", result={"return_mean": 237, "return_std": 1})
-    ranked = results.table(tmp_path)
+    ranked = progress.table(tmp_path)
     assert ranked.ranking.metric == "return_mean"
     assert [(row.result, row.metrics.get("return_std")) for row in ranked.rows] == [
         (237, 1),
@@ -114,7 +114,7 @@ def test_trainings_are_ranked_by_evaluations_and_never_by_their_training_returns
 )
 def test_a_sweep_of_an_earlier_release_has_its_parameters(point, tmp_path):
     sweep_record.write(tmp_path, {"command": [], "env": "", "runs": [points.folder_of(point)]})
-    (row,) = results.table(tmp_path).rows
+    (row,) = progress.table(tmp_path).rows
     assert (row.run, row.parameters) == (f"{tmp_path.name}-0", point)
 
 

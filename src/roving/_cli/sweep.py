@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -12,10 +12,12 @@ from roving._cli.sweep_table import show_table
 from roving._cli.training import extras_for
 from roving._errors import RovingError, Stopped
 from roving._messages import counted, notice, say
-
-if TYPE_CHECKING:
-    from roving._sweeps.results import Table
-    from roving._sweeps.sweep import Sweep
+from roving._runs.controller import CannotControl
+from roving._sweeps import handover, points, progress, results
+from roving._sweeps.plan import Plan
+from roving._sweeps.population import Population
+from roving._sweeps.search import Search
+from roving._sweeps.sweep import Sweep
 
 _DETACHED = "_ROVING_IS_THE_DETACHED_SWEEP"
 
@@ -129,27 +131,24 @@ def sweep(
     Another command, -e value or way of searching makes another sweep, which needs another name.
     The value of a --secret does not count.
     """
-    from roving._sweeps import methods, points, results
-    from roving._sweeps.search import Method
 
-    ranking = results.Ranking(
-        metric, lowest, [key for text in over or [] for key in text.split(",")]
+    keys = [key for text in over or [] for key in text.split(",")]
+    source, ranking = points.read(grid or [], file), results.Ranking(metric, lowest, keys)
+    plan = Plan(
+        command or [], source, samples, ranking, search, scheduler, grace, step_key, interval
     )
-    method = Method(search, scheduler, grace, step_key, interval)
-    source = points.read(grid or [], file)
     if is_detached_one := os.environ.pop(_DETACHED, ""):
         launch["detach"] = False
-    on = launch.pop("on", None)
-    found = methods.sweep_of(command or [], source, samples, on, launch, ranking, method)
+    kind = Population if scheduler == "pbt" else Search if plan.is_adaptive else Sweep
+    found = kind(plan, launch.pop("on", None), launch)
     settings = found.submission.settings
     if not found.submission.backend.is_here:
-        chosen = points.choose(source, samples, ranking.over)
-        commands = ([points.fill(word, point) for word in command or []] for point in chosen)
+        commands = (points.fill_all(plan.command, point) for point in plan.points)
         found.submission.extras |= extras_for(commands, bool(settings.gpu))
     if settings.dry_run:
         return print(found.render(parallel))
     if is_detached_one:  # The command that started it returns once the folder is taken.
-        found.submission.pack(command or [])
+        found.submission.pack(plan.command)
     elif settings.detach:
         return _detach(found, parallel, as_json)
     if is_detached_one or not (ranked := _follow_controller(found, parallel)):
@@ -168,7 +167,7 @@ def sweep(
     return None
 
 
-def _see_through(found: "Sweep", parallel: int | None) -> None:
+def _see_through(found: Sweep, parallel: int | None) -> None:
     try:
         found.start(parallel)
         found.see_through()
@@ -183,10 +182,8 @@ def _see_through(found: "Sweep", parallel: int | None) -> None:
         ) from None
 
 
-def _follow_controller(found: "Sweep", parallel: int | None) -> "Table | None":
+def _follow_controller(found: Sweep, parallel: int | None) -> results.Table | None:
     """If a controller has the sweep, wait for its end and return the table."""
-    from roving._runs.controller import CannotControl
-    from roving._sweeps import handover, progress, results
 
     request = handover.request_of(found, parallel)
     if not (live := handover.take_up(found, request)):
@@ -209,24 +206,26 @@ def _follow_controller(found: "Sweep", parallel: int | None) -> "Table | None":
     except Stopped:
         raise RovingError(f"{found.name} goes on, until `roving stop {found.name}`.") from None
     with found.held():
-        ranked = progress.table(found.folder, None if found.is_adaptive else found.folders)
+        ranked = progress.table(found.folder, None if found.plan.is_adaptive else found.folders)
         results.write(ranked, found.folder)
     return ranked
 
 
-def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
+def _detach(found: Sweep, parallel: int | None, as_json: bool) -> None:
     """Leave a sweep to its cluster. If that cannot see it through, a copy of this command does."""
-    from roving._runs.controller import CannotControl
-    from roving._sweeps import handover
 
     runs, is_handed_over = found.submission, False
-    if not found.is_adaptive and runs.can_be_queued():
-        handover.take_up(found, handover.request_of(found, parallel))
+    request = handover.request_of(found, parallel)
+    if not found.plan.is_adaptive and runs.can_be_queued():
+        handover.take_up(found, request)
         with found.taken():
             is_handed_over = found.hand_to_engine(parallel)
     elif not runs.backend.is_here:
         try:
-            _leave_to_controller(found, parallel)
+            if not ((live := handover.take_up(found, request)) and live.entry.request == request):
+                live = handover.hand_over(found, parallel, request)
+            where = f"{live.name} on {live.entry.target}"
+            say(f"{where} starts its runs, so this machine may be turned off.")
             is_handed_over = True
         except CannotControl as error:
             notice(
@@ -239,12 +238,3 @@ def _detach(found: "Sweep", parallel: int | None, as_json: bool) -> None:
         log = found.leave_to([sys.executable, "-m", "roving", *sys.argv[1:]], {_DETACHED: "1"})
         say(f"A process on this machine starts its runs. Its progress goes to {log}.")
     show_result({"name": found.name, "folder": str(found.folder)}, found.name, as_json=as_json)
-
-
-def _leave_to_controller(found: "Sweep", parallel: int | None) -> None:
-    from roving._sweeps import handover
-
-    request = handover.request_of(found, parallel)
-    if not ((live := handover.take_up(found, request)) and live.entry.request == request):
-        live = handover.hand_over(found, parallel, request)
-    say(f"{live.name} on {live.entry.target} starts its runs, so this machine may be turned off.")

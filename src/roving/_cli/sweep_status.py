@@ -75,7 +75,7 @@ def rows_of_points(entries: Sequence[Entry]) -> list[dict[str, Any]]:
         shared = {"target": own[-1].target, "needs_fetch": False}
         times = {entry.id: entry.created for entry in own}
         for point in listed:
-            filled = [points.fill(word, point.parameters) for word in command]
+            filled = points.fill_all(command, point.parameters)
             created = times.get(point.id, own[-1].created)
             own_facts = {
                 "name": point.name,

@@ -1,19 +1,16 @@
 """Printing a sweep's table: its runs, and with `--over` its groups."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from roving._cli.output import show_result, table
 from roving._errors import unknown
 from roving._messages import notice
-
-if TYPE_CHECKING:
-    from roving._sweeps.results import Table
+from roving._sweeps.results import Table
 
 _METRICS_SHOWN = 6
 
 
-def show_table(ranked: "Table", facts: Mapping[str, object], as_json: bool) -> None:
+def show_table(ranked: Table, facts: Mapping[str, object], as_json: bool) -> None:
     """Print the table. As JSON it has `facts` too."""
     metric, names = ranked.ranking.metric, ranked.metric_names
     if metric and metric not in names:
@@ -30,7 +27,7 @@ def show_table(ranked: "Table", facts: Mapping[str, object], as_json: bool) -> N
     show_result(content, text, as_json=as_json)
 
 
-def _of_runs(ranked: "Table") -> str:
+def _of_runs(ranked: Table) -> str:
     rows, metric = ranked.rows, ranked.ranking.metric
     keys = list(dict.fromkeys(key for row in rows for key in row.parameters))
     names = sorted(ranked.metric_names, key=lambda name: name != metric)[:_METRICS_SHOWN]
@@ -44,7 +41,7 @@ def _of_runs(ranked: "Table") -> str:
     return table(["RUN", "STATE", *keys, *map(brief, names), *lineage], lines)
 
 
-def _of_groups(ranked: "Table") -> str:
+def _of_groups(ranked: Table) -> str:
     keys, lines = list(ranked.groups[0].parameters), []
     for group in ranked.groups:
         count, total = group.results, len(group.runs)

@@ -195,7 +195,7 @@ def _read(run: FoundRun) -> _Reading:
         if run.status.state == "finished" or Tracker(run.entry).owns_metrics(read_record(folder)):
             if training := results.training_within(folder):
                 _refuse_links_out(folder, training)
-            metrics = results.last_metrics(str(folder))
+            metrics = results.last_metrics(folder)
             record = read_record(training or folder)
             is_scripts = training and "return_mean" in latest_in(Folder(str(folder)))
             is_training = bool(record and record.algorithm) and not is_scripts

@@ -36,7 +36,7 @@ from roving._sweeps import progress, results
 from roving._sweeps.points import Point
 from roving._sweeps.progress import PointStatus
 from roving._sweeps.sweep import Sweep
-from roving._variables import BUNDLE, RUN_DIR
+from roving._variables import BUNDLE, RUN_DIR, RUN_ID
 from roving.backends import Gone, storage_session
 
 _POINTS, _STATE = "points.json", "state.tar"
@@ -51,10 +51,10 @@ def request_of(sweep: Sweep, parallel: int | None) -> SweepRequest:
     backend = sweep.submission.backend
     left_out = "detach", "up", *backend.client_options
     settings = {k: v for k, v in backend.settings.changed().items() if k not in left_out}
-    identity, plan, ranking = sweep.describe()
-    parts = [_owner(), identity], plan, [parallel, ranking, repr(settings)]
+    identity, plan = sweep.describe()
+    parts = [_owner(), identity], plan, [parallel, sweep.plan.ranking, repr(settings)]
     key, plan, options = map(sweep_record.digest, parts)
-    return SweepRequest(key, plan, options, not sweep.is_adaptive)
+    return SweepRequest(key, plan, options, not sweep.plan.is_adaptive)
 
 
 def _owner() -> list[str]:
@@ -140,12 +140,12 @@ def hand_over(sweep: Sweep, parallel: int | None, request: SweepRequest) -> Trac
             # The runs that are going may need the hosts.
             is_going = not all(entry.ending for entry in entries)
             with contextlib.nullcontext() if is_going else runs.targets.down_on_error():
-                runs.prepare_for_controller(sweep.command)
+                runs.prepare_for_controller(sweep.plan.command)
             files = {} if runs.storage.is_shared else {_STATE: _pack_state(sweep)}
         work = functools.partial(_control, sweep, parallel, entries, is_new)
         facts = {"sweep": sweep.name, "local": str(folder / FOLDER), "request": request}
         run = controller.submit(
-            runs, f"{sweep.name}-{FOLDER}", runs.out / FOLDER, work, files, sweep.command, **facts
+            runs, f"{sweep.name}-{FOLDER}", runs.out / FOLDER, work, files, sweep.plan.command, **facts
         )
         sweep_controllers.set_mark(run.entry, "submitted")
     controller.await_start(run)
@@ -218,13 +218,23 @@ def _control(
                 sweep.folder,
                 [sweep_controllers.moved(e, sweep.folder, runs.backend) for e in entries],
             )
-    with sweep.taken(), _reporting(sweep, own / _POINTS):
+    with sweep.taken(_runs_before(own, sweep.folder)), _reporting(sweep, own / _POINTS):
         report_ready()
         sweep.start(parallel)
         sweep.see_through()
         rows = sweep.tabulate().rows
     runs.release()
     return int(any(row.state not in results.ENDED_WELL for row in rows))
+
+
+def _runs_before(own: Path, folder: Path) -> set[str]:
+    """Return the ids of the runs that the sweep had when this controller first started.
+
+    Only those are redone. So a controller that is evicted does not retry its own failed runs.
+    """
+    if not (path := own / f".before-{os.environ[RUN_ID]}.json").exists():
+        write_whole(path, msgspec.json.encode([entry.id for entry in index.of_sweep(folder)]))
+    return msgspec.json.decode(path.read_bytes(), type=set[str])
 
 
 def _unpack_state(folder: Path, entries: Sequence[Entry]) -> None:

@@ -10,6 +10,7 @@ import msgspec
 
 from roving._errors import UsageError
 from roving._runs.files import unreadable, write_whole
+from roving._runs.index import Ending
 
 FILE = "search.json"
 
@@ -42,6 +43,11 @@ class History(msgspec.Struct):
     """What counts those steps, if the usual key has turned out to start again in each epoch."""
     round_end: int = 0
     """In PBT, the steps at which the present round ends."""
+
+    def verdict_on(self, folder: str) -> Ending | None:
+        """Return how the run in a folder of this name is to end, if that has been decided."""
+        trial = self.trials.get(folder)
+        return Ending(trial.state, trial.reason) if trial and trial.state else None
 
     def write(self, folder: Path) -> None:
         write_whole(folder / FILE, msgspec.json.format(msgspec.json.encode(self)) + b"\n")

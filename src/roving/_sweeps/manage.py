@@ -17,10 +17,9 @@ from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
 from roving._runs.run import Run
 from roving._runs.status import judge
-from roving._runs.tracker import Tracker
+from roving._runs.tracker import Tracker, stop_all
 from roving._sweeps import backlog, handover, progress
 from roving._sweeps.progress import PointStatus
-from roving._sweeps.sweep import stop_all
 from roving.backends import NotThere, storage_session
 
 

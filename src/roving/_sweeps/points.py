@@ -101,8 +101,10 @@ def choose(
             )
     unique: dict[str, Point] = {}
     for point in points:
+        if "\0" in (text := describe(point)):
+            raise UsageError(f"{text!r} has a null character, which no command can take.")
         if unique.setdefault(folder_of(point), point) is not point:
-            raise UsageError(f"{describe(point)} is given twice. To repeat a run, add a seed.")
+            raise UsageError(f"{text} is given twice. To repeat a run, add a seed.")
     return points
 
 
@@ -144,6 +146,10 @@ def named_by(folder: str) -> Point:
 def fill(text: str, point: Point) -> str:
     """Put a point's values in place of `{KEY}`. Braces around anything else are left alone."""
     return _PLACEHOLDER.sub(lambda found: point.get(found[1], found[0]), text)
+
+
+def fill_all(words: Iterable[str], point: Point) -> list[str]:
+    return [fill(word, point) for word in words]
 
 
 def refuse_unused(point: Point, texts: Sequence[str]) -> None:

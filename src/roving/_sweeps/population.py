@@ -30,8 +30,10 @@ from roving._runs.tracker import Tracker
 from roving._sweeps import history, points, results
 from roving._sweeps.history import Trial
 from roving._sweeps.points import Distribution, Point, SearchSpace
-from roving._sweeps.search import AdaptiveSweep, Method
-from roving._sweeps.sweep import Member
+from roving._sweeps.member import Member
+from roving._sweeps.plan import Plan
+from roving._sweeps.sweep import Sweep
+from roving._runs.submission import Submission
 from roving.backends import DriverSpec
 
 PARENT = "parent"
@@ -48,32 +50,21 @@ _NOT_WITH_PBT = "--seconds", "--until", "--fresh", "--name", "--out", "--on"
 _OF_THE_ENVIRONMENT = "env_args", "wrappers", "episode_steps"
 
 
-class Population(AdaptiveSweep):
+class Population(Sweep):
     """A sweep with `--scheduler pbt`."""
 
-    def __init__(
-        self,
-        command: list[str],
-        source: SearchSpace | list[Point],
-        samples: int | None,
-        on: str | None,
-        options: Mapping[str, Any],
-        ranking: results.Ranking,
-        method: Method,
-    ) -> None:
-        chosen = points.choose(source, samples)
-        self._training = Training(command)
-        self._interval = math.ceil(method.interval or self._training.steps / _ROUNDS)
-        if len(chosen) < 2:
+    def __init__(self, plan: Plan, on: str | None, options: Mapping[str, Any]) -> None:
+        self._training, source = Training(plan.command), plan.source
+        self._interval = math.ceil(plan.interval or self._training.steps / _ROUNDS)
+        if len(plan.points) < 2:
             raise UsageError("--scheduler pbt needs at least two points, to copy one over another.")
         if self._interval >= self._training.steps:
             raise UsageError(
                 f"--interval is {self._interval:,} and the trainings have {self._training.steps:,} "
                 "steps, so none would be replaced. Give a shorter one."
             )
-        self._training.changeable(chosen[0], ())
-        identity = {**method._asdict(), "population": sweep_record.digest(chosen)}
-        super().__init__(command, chosen, on, options, ranking, identity)
+        self._training.changeable(plan.points[0], ())
+        super().__init__(plan, on, options)
         self._space: SearchSpace = (
             source if isinstance(source, dict) else {k: [p[k] for p in source] for k in source[0]}
         )
@@ -86,26 +77,21 @@ class Population(AdaptiveSweep):
         past.round_end = past.round_end or self._interval
         self._points = {folder: trial.point for folder, trial in past.trials.items()}
 
-    def _is_finished(self, record: Record) -> bool:
-        return super()._is_finished(record) and (
-            record.budget.get("steps") == self._history.round_end
-        )
+    def _has_finished(self, member: Member) -> bool:
+        record = read_record(member.folder)
+        has_this_round = record and record.budget.get("steps") == self._history.round_end
+        return bool(has_this_round) and super()._has_finished(member)
 
     def _has_more_to_start(self) -> bool:
         return self._history.round_end < self._training.steps
 
-    def _command_of(self, member: Member) -> list[str]:
-        assert member.submission
-        trial = self._history.trials[member.key]
-        words = [*super()._command_of(member), f"--steps={self._history.round_end}"]
+    def _spec(self, member: Member, submission: Submission, slot: int) -> DriverSpec:
+        trial, folder, member.goes_on = self._history.trials[member.key], member.folder, True
+        words = [*points.fill_all(self.plan.command, member.point), f"--steps={self._history.round_end}"]
         if trial.parent:
-            words.append(f"--set=resume_from={member.submission.entry.folder}/{PARENT}")
-        return words + [f"--set={key}={value}" for key, value in trial.inherited.items()]
-
-    def _spec(self, member: Member, slot: int) -> DriverSpec:
-        spec = super()._spec(member, slot)
-        assert member.submission
-        entry, folder, member.goes_on = member.submission.entry, Path(member.folder), True
+            words.append(f"--set=resume_from={submission.entry.folder}/{PARENT}")
+        words += (f"--set={key}={value}" for key, value in trial.inherited.items())
+        spec, entry = submission.spec(words, slot), submission.entry
         is_new_copy = (folder / PARENT).exists()
         if entry.has_folder_here or not (is_new_copy or (entry.is_only_in_job and folder.exists())):
             return spec
@@ -119,7 +105,7 @@ class Population(AdaptiveSweep):
         return inform(f"{member.name} has reached {self._history.round_end:,} steps.")
 
     def folders_to_resume(self) -> list[str]:
-        living = [name for name in self._points if not self._verdict_on(name)]
+        living = [name for name in self._points if not self._history.verdict_on(name)]
         is_on_volume = self.submission.entry.is_on_volume
         return [n for n in living if not is_on_volume or (self.folder / n / PARENT).exists()]
 
@@ -130,10 +116,10 @@ class Population(AdaptiveSweep):
         if self._going() or self._waiting():
             return
         living = [member for member in self._members if not member.verdict]
-        records = {m: read_record(Path(m.folder)) for m in living if m.is_finished}
-        done = {m: record for m, record in records.items() if record and self._is_finished(record)}
+        finished = (m for m in living if m.is_finished and self._has_finished(m))
+        done = {m: record for m in finished if (record := read_record(m.folder))}
         for member in done:
-            shutil.rmtree(Path(member.folder, PARENT), ignore_errors=True)
+            shutil.rmtree(member.folder / PARENT, ignore_errors=True)
         if not (done and self._has_more_to_start()):
             return
         values = self._values_of(done)
@@ -142,12 +128,12 @@ class Population(AdaptiveSweep):
         end = min((furthest // self._interval + 1) * self._interval, self._training.steps)
         rng = random.Random(self._history.round_end)
         scores = {member: values.get(member) for member in living}
-        pairs = pair_off(scores, self._ranking.lowest, rng) if furthest < end else []
+        pairs = pair_off(scores, self.plan.ranking.lowest, rng) if furthest < end else []
         copies = dict(self._replace(poor, good, done[good], scores, rng) for poor, good in pairs)
         self._history.round_end = end
         self._save()
         for member in living:
-            if verdict := self._verdict_on(member.key):
+            if verdict := self._history.verdict_on(member.key):
                 member.verdict = member.ending = verdict
                 inform(f"{member.name} is replaced. {verdict.reason}")
             else:
@@ -201,7 +187,7 @@ class Population(AdaptiveSweep):
 
     def _copy_checkpoint(self, member: Member, destination: Path) -> None:
         """Keep a run's last checkpoint for a copy, since the run itself goes on and deletes it."""
-        here = contextlib.nullcontext(Path(member.folder, "checkpoints"))
+        here = contextlib.nullcontext(member.folder / "checkpoints")
         entry = self.submission.member(member.name, member.point).entry
         run = member.run or Tracker(entry, self.submission.backend)
         with run.reading("checkpoints") if entry.is_on_remote_volume else here as source:
@@ -231,7 +217,7 @@ def _with_run_folder(bundle: bytes, packed: bytes) -> bytes:
 
 
 def _steps_of(member: Member) -> int:
-    lines = read_metrics(Path(member.folder, "metrics.jsonl"))
+    lines = read_metrics(member.folder / "metrics.jsonl")
     return int(lines[-1].get("steps", 0)) if lines else 0
 
 

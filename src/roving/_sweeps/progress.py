@@ -31,30 +31,20 @@ class PointStatus(msgspec.Struct, frozen=True):
 
 
 def read(
-    folder: Path, to_start: Collection[str] | None, ask: Callable[[Entry], Ending] | None = None
+    folder: Path,
+    to_start: Collection[str] | None,
+    ask: Callable[[Entry], Ending] = lambda entry: Ending(SUBMITTED),
 ) -> list[PointStatus]:
     """List every point that the sweep has had, in the order of their numbers.
 
     Args:
         folder: The sweep's folder.
         to_start: The folders of the points that something is going to start. None means all.
-        ask: Says how a run stands that has not ended. Without it, such a run is `SUBMITTED`.
+        ask: Says how a run stands that has not ended.
     """
-    latest = {entry.local: entry for entry in index.of_sweep(folder)}
-
-    def outcome_of(path: Path) -> results.Outcome:
-        if entry := latest.get(str(path)):
-            ending = entry.ending or (ask(entry) if ask else Ending(SUBMITTED))
-        elif record := read_record(path):
-            has_failed = record.state == "finished" and record.exit_status
-            ending = Ending("failed" if has_failed else record.state, record.error or "")
-        else:
-            ending = Ending(WAITING)
-        return results.Outcome(ending.state, ending.reason, {}, entry.name if entry else "")
-
-    found = {}
-    for row in results.table(folder, outcome_of).rows:
-        entry, name = latest.get(row.folder), Path(row.folder).name
+    latest, found = _latest_runs(folder), {}
+    for row in results.table(folder, lambda path: _outcome(path, latest.get(path), ask)).rows:
+        entry, name = latest.get(Path(row.folder)), Path(row.folder).name
         run = (entry.id, entry.job) if entry else ()
         is_left = row.state == WAITING and to_start is not None and name not in to_start
         state = NOT_STARTED if is_left else row.state
@@ -63,15 +53,27 @@ def read(
 
 
 def table(folder: Path, only: Collection[str] | None = None) -> results.Table:
-    """Rank a sweep that a controller has run. The index knows of runs that left no record."""
-    latest = {entry.local: entry for entry in index.of_sweep(folder)}
+    """Rank a sweep that another process has run. The index knows of runs that left no record."""
+    latest = _latest_runs(folder)
 
     def outcome_of(path: Path) -> results.Outcome:
-        if not (entry := latest.get(str(path))):
-            return results.read_outcome(path)
-        ending = entry.ending or Ending("running")
-        is_own = Tracker(entry).owns_metrics(read_record(path))
-        metrics = results.last_metrics(str(path)) if is_own else {}
-        return results.Outcome(ending.state, ending.reason, metrics, entry.name)
+        outcome = _outcome(path, entry := latest.get(path), lambda entry: Ending("running"))
+        is_own = Tracker(entry).owns_metrics(read_record(path)) if entry else read_record(path)
+        return outcome._replace(metrics=results.last_metrics(path)) if is_own else outcome
 
     return results.table(folder, outcome_of, only)
+
+
+def _latest_runs(folder: Path) -> dict[Path, Entry]:
+    return {Path(entry.local): entry for entry in index.of_sweep(folder)}
+
+
+def _outcome(folder: Path, entry: Entry | None, ask: Callable[[Entry], Ending]) -> results.Outcome:
+    """Say how a run stands, without its metrics."""
+    if entry:
+        ending = entry.ending or ask(entry)
+        return results.Outcome(ending.state, ending.reason, {}, entry.name)
+    if not (record := read_record(folder)):
+        return results.Outcome(WAITING, "", {})
+    state = "failed" if record.state == "finished" and record.exit_status else record.state
+    return results.Outcome(state, record.error or "", {})

@@ -91,17 +91,9 @@ class Table(NamedTuple):
         return list(dict.fromkeys(key for row in self.rows for key in row.metrics))
 
 
-def read_outcome(folder: Path) -> Outcome:
-    """Say how a run stands, from its folder alone. One that has not started is `waiting`."""
-    if not (record := read_record(folder)):
-        return Outcome("waiting", "", {})
-    state = "failed" if record.state == "finished" and record.exit_status else record.state
-    return Outcome(state, record.error or "", last_metrics(str(folder)))
-
-
 def table(
     folder: Path,
-    outcome_of: Callable[[Path], Outcome] = read_outcome,
+    outcome_of: Callable[[Path], Outcome],
     only: Iterable[str] | None = None,
     ranking: Ranking | None = None,
 ) -> Table:
@@ -111,7 +103,7 @@ def table(
 
     Args:
         folder: The sweep's folder.
-        outcome_of: Says how the run in a folder stands, for a caller that knows more or caches.
+        outcome_of: Says how the run in a folder stands.
         only: The names of the runs' folders to rank. By default, all that the sweep has had.
         ranking: How to rank them, in place of what that command asked.
     """
@@ -180,10 +172,10 @@ def _groups(rows: Sequence[SweepResult], over: Sequence[str]) -> list[Group]:
     return groups
 
 
-def last_metrics(folder: str) -> dict[str, Any]:
+def last_metrics(folder: Path) -> dict[str, Any]:
     """Return the last value of each metric: the run's own, then those of a training within it."""
-    own = _last_in(Path(folder))
-    if not (training := training_within(Path(folder))):
+    own = _last_in(folder)
+    if not (training := training_within(folder)):
         return own
     return own | {key: value for key, value in _last_in(training).items() if key not in own}
 

@@ -19,7 +19,9 @@ from roving._sweeps import curves, history, points, results
 from roving._sweeps.curves import Curve
 from roving._sweeps.history import History, Trial
 from roving._sweeps.points import Point, SearchSpace
-from roving._sweeps.sweep import Member, Sweep
+from roving._sweeps.member import Member
+from roving._sweeps.plan import Plan
+from roving._sweeps.sweep import Sweep
 
 if TYPE_CHECKING:
     from roving._sweeps.study import Asha
@@ -39,79 +41,18 @@ _RUNS_WITHOUT_METRIC = 3
 Group = list[Member]
 
 
-class Method(NamedTuple):
-    """How a sweep searches: `--search`, `--scheduler`, and the options that belong to them."""
-
-    search: str | None = None
-    scheduler: str | None = None
-    grace: float | None = None
-    step_key: str | None = None
-    interval: float | None = None
-
-
-class AdaptiveSweep(Sweep):
-    """A sweep that acts on its runs' results, and keeps its decisions in its `History`."""
-
-    is_adaptive = True
-
-    def __init__(
-        self,
-        command: list[str],
-        chosen: Sequence[Point],
-        on: str | None,
-        options: Mapping[str, Any],
-        ranking: results.Ranking,
-        method: Mapping[str, Any],
-    ) -> None:
-        assert ranking.metric
-        given = {key: value for key, value in {**method, **ranking._asdict()}.items() if value}
-        super().__init__(command, chosen, on, options, ranking, given)
-        self._metric, self._history = ranking.metric, History()
-
-    def _recall(self) -> None:
-        self._history = history.read(self.folder)
-
-    def _verdict_on(self, folder: str) -> Ending | None:
-        trial = self._history.trials.get(folder)
-        return Ending(trial.state, trial.reason) if trial and trial.state else None
-
-    def _save(self) -> None:
-        self._check_folder()
-        self._history.write(self.folder)
-
-    def _refuse_metric(self, member: Member, step_key: str | None = None) -> UsageError:
-        """Stop the runs, since none can be judged, and make the error that says why."""
-        self.stop()
-        logged, advice = results.last_metrics(member.folder), f"Log {self._metric} as a number."
-        if not logged:
-            advice = f"Have the command call roving.log({self._metric}=...)."
-        elif missing := [key for key in (self._metric, step_key) if key and key not in logged]:
-            advice = str(unknown("metric", missing[0], logged))
-        return UsageError(f"{member.name} finished with nothing to judge it by. {advice}")
-
-
-class Search(AdaptiveSweep):
+class Search(Sweep):
     """A sweep with `--search tpe` or `--scheduler asha`."""
 
     extras = frozenset({"optuna"})
 
-    def __init__(
-        self,
-        command: list[str],
-        source: SearchSpace | list[Point],
-        samples: int | None,
-        on: str | None,
-        options: Mapping[str, Any],
-        ranking: results.Ranking,
-        method: Method,
-    ) -> None:
+    def __init__(self, plan: Plan, on: str | None, options: Mapping[str, Any]) -> None:
         require_extra("optuna", "optuna")
-        chosen = points.choose(source, samples, ranking.over)
-        super().__init__(command, chosen, on, options, ranking, method._asdict())
-        self._method, self._space = method, source if isinstance(source, dict) else {}
-        self._draws = {self._group_of(point): self._settings_of(point) for point in chosen}
+        super().__init__(plan, on, options)
+        self._space = plan.source if isinstance(plan.source, dict) else {}
+        self._draws = {self._group_of(point): self._settings_of(point) for point in plan.points}
         """The groups that the sweep would have without TPE."""
-        self._group_size = len(chosen) // len(self._draws)
+        self._group_size = len(plan.points) // len(self._draws)
         self._groups: dict[str, Group] = {}
         self._asha: Asha | None = None
         self._curves: dict[Member, Curve] = {}
@@ -123,7 +64,7 @@ class Search(AdaptiveSweep):
         return max(len(self._points), len(self._draws) * self._group_size)
 
     def _settings_of(self, point: Point) -> Point:
-        return points.without(point, self._ranking.over)
+        return points.without(point, self.plan.ranking.over)
 
     def _group_of(self, point: Point) -> str:
         return points.folder_of(self._settings_of(point))
@@ -131,7 +72,7 @@ class Search(AdaptiveSweep):
     def _recall(self) -> None:
         super()._recall()
         self._groups, self._asha = {}, None
-        if not self._method.search:
+        if not self.plan.search:
             return
         tried = (trial.point for trial in self._history.trials.values())
         groups = {self._group_of(point): self._settings_of(point) for point in tried}
@@ -145,7 +86,7 @@ class Search(AdaptiveSweep):
         return {points.folder_of(point): point for point in points.repeated(settings, self._space)}
 
     def _capacity(self) -> int:
-        waves = max(2, self.planned // _WAVES) if self._method.search else self.planned
+        waves = max(2, self.planned // _WAVES) if self.plan.search else self.planned
         return min(super()._capacity(), waves)
 
     def _has_more_to_start(self) -> bool:
@@ -160,8 +101,8 @@ class Search(AdaptiveSweep):
         if ended and not self._has_seen_metric:
             finished = [member for member in self._members if member.is_finished]
             if len(finished) >= min(_RUNS_WITHOUT_METRIC, self.planned):
-                raise self._refuse_metric(finished[0], self._method.step_key)
-        if self._method.scheduler and (ended or time.monotonic() > self._next_reading):
+                raise self._refuse_metric(finished[0])
+        if self.plan.scheduler and (ended or time.monotonic() > self._next_reading):
             self._read(running)
             for name, group in self._groups.items():
                 self._judge(name, group)
@@ -187,7 +128,7 @@ class Search(AdaptiveSweep):
             return
         logged = results.last_metrics(member.folder)
         result = self._results[member] = results.as_number(logged.get(self._metric))
-        if self._method.scheduler:
+        if self.plan.scheduler:
             curve = self._whole_curve(member)
             # A script that diverges often gives up, long before the others' end.
             self._keep(member, curve, curve.length or (0 if result is None else curve.reached))
@@ -198,19 +139,19 @@ class Search(AdaptiveSweep):
 
     @property
     def _step_key(self) -> str | None:
-        return self._method.step_key or self._history.step_key or None
+        return self.plan.step_key or self._history.step_key or None
 
     def _whole_curve(self, member: Member) -> Curve:
         """Read a finished run's curve. If its steps start again in each epoch, count epochs."""
-        curve = curves.read(Path(member.folder), self._metric, self._step_key)
+        curve = curves.read(member.folder, self._metric, self._step_key)
         if not curve.outer_key:
             return curve
-        if self._method.grace or self._history.length:  # Runs have been judged by those steps.
+        if self.plan.grace or self._history.length:  # Runs have been judged by those steps.
             notice(f"The steps start again in each {curve.outer_key}. Give a --step-key.")
             return curve
         self._history.step_key = curve.outer_key
         self._curves.clear()
-        return curves.read(Path(member.folder), self._metric, self._step_key)
+        return curves.read(member.folder, self._metric, self._step_key)
 
     def _keep(self, member: Member, curve: Curve, length: float) -> None:
         if curve.reports:
@@ -221,7 +162,7 @@ class Search(AdaptiveSweep):
 
     def _steps_of_rungs(self) -> Iterator[float]:
         length = self._history.length
-        if not (first := self._method.grace or length / _REDUCTION**_RUNGS):
+        if not (first := self.plan.grace or length / _REDUCTION**_RUNGS):
             return iter(())
         steps = (round(first * _REDUCTION**rung, 6) for rung in itertools.count())
         return itertools.takewhile(lambda step: not self._is_nearly_done(step), steps)
@@ -283,7 +224,7 @@ class Search(AdaptiveSweep):
                 trial.state, trial.reason = "pruned", f"{why}, which was not in the best third."
             self._save()
             for member in losers:
-                member.verdict = self._verdict_on(member.key)
+                member.verdict = self._history.verdict_on(member.key)
         for member in begun if self._history.length else ():
             del self._curves[member]
 
@@ -295,7 +236,7 @@ class Search(AdaptiveSweep):
         from roving._sweeps.study import Asha
 
         if not self._asha:
-            self._asha = Asha(_REDUCTION, self._ranking.lowest)
+            self._asha = Asha(_REDUCTION, self.plan.ranking.lowest)
             for name, group in self._groups.items():
                 for rung, value in enumerate(self._rungs_of(group)):
                     self._asha.promotes(name, rung, value)
@@ -315,8 +256,8 @@ class Search(AdaptiveSweep):
             result = statistics.fmean(numbers) if len(numbers) == len(group) else None
             has_ended = all(member.ending for member in group)
             tried.append(study.Tried(group[0].point, has_ended, result, self._rungs_of(group)))
-        space = points.without(self._space, self._ranking.over)
-        liked = study.suggestions(space, tried, self._ranking.lowest)
+        space = points.without(self._space, self.plan.ranking.over)
+        liked = study.suggestions(space, tried, self.plan.ranking.lowest)
         # Where there are few points, those that TPE likes may all have been tried.
         candidates = itertools.chain(liked, self._draws.values())
         runs = self._runs_of(next(c for c in candidates if self._group_of(c) not in self._groups))

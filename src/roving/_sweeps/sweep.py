@@ -5,7 +5,6 @@ live if the index and its engine do, so the same command can take over from one 
 """
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import os
@@ -19,114 +18,39 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from roving._errors import QueueFull, RovingError, Unreachable, UsageError
+from roving._errors import QueueFull, RovingError, Unreachable, UsageError, unknown
 from roving._messages import counted, inform, notice
-from roving._runner import collecting, run_record
 from roving._runs import index, sweep_record, validation
-from roving._runs.files import writing
 from roving._runs.index import Ending
 from roving._runs.lease import Lease, attempts
-from roving._runs.record import Record, read_record
+from roving._runs.record import read_record
 from roving._runs.signals import DeferredSignals
 from roving._runs.submission import Submission, fetch_ended_runs, in_words, stem_of
-from roving._runs.tracker import SECONDS_OF_OUTAGE, Tracker
-from roving._sweeps import backlog, curves, points, results
+from roving._runs.tracker import Tracker, stop_all
+from roving._sweeps import backlog, history, points, results
 from roving._sweeps.backlog import Backlog, UnsentRun
+from roving._sweeps.member import Member
+from roving._sweeps.plan import Plan
 from roving._sweeps.points import Point
 from roving._sweeps.submission import SweepSubmission
-from roving.backends import DriverJobs, DriverSpec, storage_session
+from roving.backends import DriverJobs, DriverSpec
 
-_STOPPING_AT_ONCE = 16
 _LONGEST_PAUSE = 3.0
 _CONCLUDING_AT_ONCE = 4
 _SECONDS_AFTER_REFUSAL = 20.0
 _MOST_WATCHED_IN_A_QUEUE = 32
 
 
-@dataclasses.dataclass(eq=False)
-class Member:
-    """One point of a sweep, and its run once it has one."""
-
-    name: str
-    point: Point
-    folder: str
-    earlier: list[index.Entry]
-    submission: Submission | None = None
-    """Made as it starts, since the sweep's code and image are not ready before."""
-    run: Tracker | None = None
-    ending: Ending | None = None
-    last_seen: float = dataclasses.field(default_factory=time.monotonic)
-    is_running: bool = False
-    verdict: Ending | None = None
-    """How it is to end, once a search has pruned or replaced it."""
-    goes_on: bool = False
-    """Whether its job continues the files in its folder, and does not replace them."""
-
-    @property
-    def key(self) -> str:
-        """The name of its folder, by which the sweep's files know it."""
-        return os.path.basename(self.folder)
-
-    @property
-    def is_finished(self) -> bool:
-        return bool(self.ending and self.ending.state == "finished")
-
-    def start_again(self) -> None:
-        self.earlier = [self.run.entry] if self.run else self.earlier
-        self.run = self.ending = None
-
-    def register(self, job: str) -> None:
-        assert self.submission
-        self.follow(self.submission.register(job, self.earlier))
-
-    def follow(self, run: Tracker) -> None:
-        self.run, self.last_seen = run, time.monotonic()
-        if not (run.entry.has_folder_here or self.goes_on):
-            self._make_room_for_fetch()
-
-    def _make_room_for_fetch(self) -> None:
-        """Set aside a predecessor's files, which the fetch would overwrite or mix with."""
-        with writing(Path(self.folder)), contextlib.suppress(FileNotFoundError):
-            if names := [name for name in os.listdir(self.folder) if name != run_record.EARLIER]:
-                run_record.set_aside(self.folder, names)
-
-    def outcome(self) -> results.Outcome:
-        ending = self.ending or Ending("running" if self.run else "waiting")
-        name = self.run.name if self.run else self.name
-        return results.Outcome(ending.state, ending.reason, self.metrics(), name)
-
-    def metrics(self) -> dict[str, Any]:
-        is_own = self.is_finished or (self.verdict and not self.run)
-        if is_own or (self.run and self.run.owns_metrics(read_record(Path(self.folder)))):
-            return results.last_metrics(self.folder)
-        return {}
-
-
 class Sweep:
-    """One command, run once for each of the `chosen` points.
+    """One command, run once for each point. A subclass also chooses or stops runs."""
 
-    `search` has the options of a subclass that chooses or stops runs. Others make another sweep.
-    """
-
-    is_adaptive = False
-    """Whether it acts on its runs' results, so that an engine's queue cannot see it through."""
     extras: frozenset[str] = frozenset()
     """The extras that whatever sees it through must have."""
 
-    def __init__(
-        self,
-        command: list[str],
-        chosen: Sequence[Point],
-        on: str | None,
-        options: Mapping[str, Any],
-        ranking: results.Ranking | None = None,
-        search: Mapping[str, object] = {},
-    ) -> None:
-        if not command:
-            raise UsageError("Give a command, as in `-- python train.py --seed {seed}`.")
+    def __init__(self, plan: Plan, on: str | None, options: Mapping[str, Any]) -> None:
+        self.plan, command, search = plan, plan.command, plan.search_options
         identity = [command, options.get("env"), *([search] if search else [])]
         stem = f"sweep-{stem_of(command)}-{sweep_record.digest(identity)[:4]}"
-        self.command, self._search = command, search
         self.submission = SweepSubmission(on, options, stem)
         self._passed = sweep_record.passed_values(
             self.submission.settings.env, self.submission.variables
@@ -139,9 +63,10 @@ class Sweep:
         self.name, self.folder = self.submission.name, Path(self.submission.entry.local)
         if self.submission.settings.discard and self.submission.entry.is_only_in_job:
             raise UsageError("discard would lose the sweep's results, which are its runs' files.")
-        points.refuse_unused(chosen[0], [*command, *self.submission.variables.values()])
-        self._points = {points.folder_of(point): point for point in chosen}
-        self._ranking = ranking or results.Ranking()
+        points.refuse_unused(plan.points[0], [*command, *self.submission.variables.values()])
+        self._points = {points.folder_of(point): point for point in plan.points}
+        self._metric, self._history = plan.ranking.metric or "", history.History()
+        self._may_redo: Collection[str] | None = None
         self._members: list[Member] = []
         self._at_once = 0
         self._backlog = Backlog(self.folder)
@@ -162,14 +87,14 @@ class Sweep:
         """The names of the folders of the points that it has chosen so far."""
         return list(self._points)
 
-    def describe(self) -> tuple[object, object, object]:
-        """Return as JSON what makes it this sweep, what it is to run, and how it is ranked."""
-        identity = self.name, self.command, self.submission.settings.env, self._passed
-        return [*identity, self._search], [self._points, self.planned], self._ranking
+    def describe(self) -> tuple[object, object]:
+        """Return as JSON what makes it this sweep, and what it is to run."""
+        identity = self.name, self.plan.command, self.submission.settings.env, self._passed
+        return [*identity, self.plan.search_options], [self._points, self.planned]
 
     def include(self, runs: Mapping[str, Point]) -> None:
         """Add points that an earlier command has left undone. A search recalls its own."""
-        if not self.is_adaptive:
+        if not self.plan.is_adaptive:
             self._points = {**runs, **self._points}
 
     def move_to(self, folder: Path) -> None:
@@ -185,10 +110,7 @@ class Sweep:
 
     def _recall(self) -> None:
         """Read what has been chosen and decided so far."""
-
-    def _verdict_on(self, folder: str) -> Ending | None:
-        """Return how the run in a folder of this name is to end, if that has been decided."""
-        return None
+        self._history = history.read(self.folder)
 
     def _steer(self, running: Sequence[Member]) -> None:
         """Take a turn at adding members, giving verdicts, or having members start again."""
@@ -197,16 +119,36 @@ class Sweep:
         """Whether `_steer` is yet to give it runs to start."""
         return False
 
-    def _is_finished(self, record: Record) -> bool:
-        return record.state == "finished" and not record.exit_status
+    def _has_finished(self, member: Member) -> bool:
+        """Whether a member's folder has a run that needs no more."""
+        record = read_record(member.folder)
+        return bool(record and record.state == "finished" and not record.exit_status)
 
-    def _command_of(self, member: Member) -> list[str]:
-        return [points.fill(word, member.point) for word in self.command]
+    def _spec(self, member: Member, submission: Submission, slot: int) -> DriverSpec:
+        return submission.spec(points.fill_all(self.plan.command, member.point), slot)
 
     def _capacity(self) -> int:
         room = self._drivers.capacity(self.submission.settings.driver_resources)
-        is_watched = self.is_adaptive and self._drivers.queues
+        is_watched = self.plan.is_adaptive and self._drivers.queues
         return min(room, _MOST_WATCHED_IN_A_QUEUE) if is_watched else room
+
+    # What adaptive sweeps share.
+
+    def _save(self) -> None:
+        self._check_folder()
+        self._history.write(self.folder)
+
+    def _refuse_metric(self, member: Member) -> UsageError:
+        """Stop the runs, since none can be judged, and make the error that says why."""
+        self.stop()
+        logged, advice = results.last_metrics(member.folder), f"Log {self._metric} as a number."
+        if not logged:
+            advice = f"Have the command call roving.log({self._metric}=...)."
+        elif missing := [k for k in (self._metric, self.plan.step_key) if k and k not in logged]:
+            advice = str(unknown("metric", missing[0], logged))
+        return UsageError(f"{member.name} finished with nothing to judge it by. {advice}")
+
+    # Its folder.
 
     def refuse_folder(self) -> None:
         """Raise if its folder is not one that it may have. That leaves the folder untouched."""
@@ -232,10 +174,13 @@ class Sweep:
             lease.release()
 
     @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
-        """Hold the folder, and learn what is left to do."""
+    def taken(self, may_redo: Collection[str] | None = None) -> Iterator[None]:
+        """Hold the folder, and learn what is left to do.
+
+        `may_redo` has the ids of the runs to redo if they did not finish. By default it is all.
+        """
         with self.held() as folders:
-            self._members = []
+            self._members, self._may_redo = [], may_redo
             self._survey(folders, self._points)
             self._backlog = Backlog.of(self.folder)
             yield
@@ -253,13 +198,17 @@ class Sweep:
         index.retire(earlier)  # Or their results would be fetched as this sweep's.
 
     def _record(self) -> dict[str, Any]:
-        identity = self.command, self.submission.settings.env, self._passed
-        record = sweep_record.extended(self.folder, *identity, self._points, self._search)
-        return record | {"name": self.name, "ranking": self._ranking._asdict()}
+        identity = self.plan.command, self.submission.settings.env, self._passed
+        record = sweep_record.extended(
+            self.folder, *identity, self._points, self.plan.search_options
+        )
+        return record | {"name": self.name, "ranking": self.plan.ranking._asdict()}
 
     def _check_folder(self) -> None:
         assert self._lease
         self._lease.check()
+
+    # Its runs.
 
     def leave_to(self, command: list[str], variables: Mapping[str, str]) -> Path:
         """Have a process that outlives the terminal see it through, and say where it prints."""
@@ -287,9 +236,9 @@ class Sweep:
         self._survey(self._record()["runs"], self._points)
         if not (waiting := self._waiting()):
             return "Every run has finished, or is going."
-        self.submission.prepare(self.command)
-        specs = [self._spec(member, slot) for slot, member in enumerate(waiting)]
-        if self.is_adaptive:
+        self.submission.prepare(self.plan.command)
+        specs = [self._unsent(member, slot).spec for slot, member in enumerate(waiting)]
+        if self.plan.is_adaptive:
             return "\n\n".join(map(self._drivers.render, specs))
         return self._drivers.render_all(specs, parallel or len(specs))
 
@@ -321,26 +270,25 @@ class Sweep:
         each = f" Each has a time limit of {in_words(limit)}." if limit and waiting else ""
         inform(f"{self.name}: {to_start} to start, {len(going)} going, {done} finished.{each}")
         unsent = self._backlog.folders
-        fresh = [member for member in waiting if member.folder not in unsent]
+        fresh = [member for member in waiting if str(member.folder) not in unsent]
         if not (fresh or self._has_more_to_start()):
             return
         fetch_ended_runs(self.submission.entry, os.getcwd())
         # The runs that are going may need the hosts.
         with contextlib.nullcontext() if going else self.submission.targets.down_on_error():
-            self.submission.prepare(self.command)
+            self.submission.prepare(self.plan.command)
         settings = self.submission.settings
         self._at_once = parallel or self._capacity()
-        if self._drivers.queues and not self.is_adaptive:
+        if self._drivers.queues and not self.plan.is_adaptive:
             runs = [self._unsent(member, slot) for slot, member in enumerate(fresh)]
             self._backlog.add(settings, self._at_once, runs)
 
     def _unsent(self, member: Member, slot: int) -> UnsentRun:
-        spec = self._spec(member, slot)
-        assert member.submission
-        return UnsentRun(spec, member.submission.entry, member.earlier)
+        submission = self.submission.member(member.name, member.point)
+        return UnsentRun(self._spec(member, submission, slot), submission.entry, member.earlier)
 
     def _top_up(self) -> None:
-        members = {member.folder: member for member in self._waiting()}
+        members = {str(member.folder): member for member in self._waiting()}
         for run in self._backlog.top_up([member.run for member in self._going() if member.run]):
             if member := members.get(run.entry.local):  # An earlier command may have had more.
                 member.follow(run)
@@ -366,8 +314,9 @@ class Sweep:
                     if member in concluding:
                         if concluding[member].done():
                             self._end(member, concluding.pop(member).result())
-                    elif member.verdict or (why := self._poll(member)) is None:
-                        concluding[member] = threads.submit(self._conclude, member)
+                    elif member.verdict or (why := member.poll()) is None:
+                        assert member.run
+                        concluding[member] = threads.submit(member.conclude, member.run)
                         news = time.monotonic()
                     elif why:
                         reasons[why] += 1
@@ -410,35 +359,33 @@ class Sweep:
             known.setdefault(entry.local, []).append(entry)
         for folder, point in runs.items():
             name = self._drivers.valid_name(f"{self.name}-{numbers[folder]}")
-            path = os.path.join(self.submission.entry.local, folder)
-            earlier = known.get(path, [])
-            self._members.append(member := Member(name, point, path, earlier))
-            member.verdict = self._verdict_on(folder)
-            run = Tracker(earlier[-1]) if earlier else None
-            if run and (not run.entry.ending or not run.entry.has_everything_here):
-                status = run.job_status()
-                if status and status.state != "ended" and not run.entry.ending:
-                    member.run = run
-                    continue
-                if (
-                    status or not run.entry.has_everything_here
-                ) and not self.submission.settings.dry_run:
-                    self._conclude(dataclasses.replace(member, run=run))  # No one was there.
-            left = read_record(Path(member.folder))
-            if left and self._is_finished(left):
-                member.run, member.ending = run, Ending("finished", "", 0)
-            elif member.verdict:
-                member.run, member.ending = run, member.verdict
+            path = Path(self.submission.entry.local, folder)
+            earlier = known.get(str(path), [])
+            member = Member(name, point, path, earlier, verdict=self._history.verdict_on(folder))
+            self._members.append(member)
+            self._take_over(member, Tracker(earlier[-1]) if earlier else None)
+
+    def _take_over(self, member: Member, run: Tracker | None) -> None:
+        """Give a member its latest run, unless that is to be redone."""
+        if run and not (run.entry.ending and run.entry.has_everything_here):
+            status = run.job_status()
+            if status and status.state != "ended" and not run.entry.ending:
+                member.run = run
+                return
+            is_unconcluded = status or not run.entry.has_everything_here
+            if is_unconcluded and not self.submission.settings.dry_run:
+                member.conclude(run)  # No one was there.
+        member.ending = Ending("finished", "", 0) if self._has_finished(member) else member.verdict
+        is_kept = run and self._may_redo is not None and run.entry.id not in self._may_redo
+        if run and is_kept and not member.ending and (end := run.summary()).state != "finished":
+            member.ending = Ending(end.state, end.reason, end.exit_status)
+        member.run = run if member.ending else None
 
     def _waiting(self) -> list[Member]:
         return [member for member in self._members if not (member.run or member.ending)]
 
     def _going(self) -> list[Member]:
         return [member for member in self._members if member.run and not member.ending]
-
-    def _spec(self, member: Member, slot: int) -> DriverSpec:
-        member.submission = self.submission.member(member.name, member.point)
-        return member.submission.spec(self._command_of(member), slot)
 
     def _start_more(self, going: list[Member]) -> None:
         """Start what there is room for. After a refusal, wait for a run's end or for a while."""
@@ -455,9 +402,11 @@ class Sweep:
         taken = {member.run.entry.slot for member in going if member.run}
         free = (slot for slot in itertools.count() if slot not in taken)
         for member in self._waiting()[: max(0, self._at_once - len(going))]:
+            submission = self.submission.member(member.name, member.point)
             try:
                 with DeferredSignals():
-                    member.register(self._drivers.submit(self._spec(member, next(free))))
+                    job = self._drivers.submit(self._spec(member, submission, next(free)))
+                    member.follow(submission.register(job, member.earlier))
             except Unreachable as error:
                 self._end(member, Ending("failed", str(error)))
             except QueueFull as error:
@@ -477,62 +426,12 @@ class Sweep:
                 "(`start_timeout`). The same command takes the sweep up again."
             )
 
-    def _poll(self, member: Member) -> str | None:
-        """Return why a run is pending, "" if it is running, or None once it has ended."""
-        assert member.run
-        try:
-            status = member.run.job_status()
-        except Unreachable as error:
-            notice(str(error))
-            return "" if time.monotonic() - member.last_seen < SECONDS_OF_OUTAGE else None
-        member.last_seen = time.monotonic()
-        member.is_running = bool(status and status.state == "running")
-        return None if not status or status.state == "ended" else status.reason
-
-    def _conclude(self, member: Member) -> Ending:
-        run = member.run
-        assert run
-        try:
-            if member.verdict:
-                run.stop()
-            with writing(Path(member.folder)):
-                for text in collecting.collect(
-                    member.folder
-                ):  # Its job runner may have been killed.
-                    notice(f"{run.name}: {text}")
-                for text in collecting.take_warnings(member.folder):
-                    notice(text)
-            with storage_session():
-                if run.entry.is_on_remote_volume:
-                    curves.copy_results(run, Path(member.folder))
-                return run.conclude()
-        except RovingError as error:
-            return Ending("failed", str(error))
-
     def _end(self, member: Member, ending: Ending) -> None:
         if member.verdict:  # It may have finished before it could be stopped.
-            left = read_record(Path(member.folder))
-            ending = Ending("finished") if left and self._is_finished(left) else member.verdict
+            ending = Ending("finished") if self._has_finished(member) else member.verdict
         member.ending, member.is_running = ending, False
         count = f"[{sum(bool(m.ending) for m in self._members)}/{self.planned}]"
         status = f" with status {ending.exit_status}" if ending.exit_status else ""
         name = member.run.name if member.run else member.name
         which = f"{count} {name} ({points.describe(member.point)})"
         inform(f"{which} {ending.state}{status}. {ending.reason}".strip())
-
-
-def stop_all(runs: Sequence[Tracker]) -> int:
-    """Stop these runs, and count the live ones. Pending runs go first, or they would start."""
-    states = {run: run.summary().state for run in runs}
-    pending = [run for run in runs if states[run] == "pending"]
-    for run in pending:
-        run.update(was_asked_to_stop=True)
-        if run.entry.has_files_away and (status := run.job_status()) and status.state == "pending":
-            run.expect_no_files(status)
-    for target in {run.entry.target for run in pending}:
-        alike = [run for run in pending if run.entry.target == target]
-        alike[0].drivers.cancel_pending([run.entry.job for run in alike])
-    with ThreadPoolExecutor(_STOPPING_AT_ONCE) as threads:
-        list(threads.map(Tracker.stop, [run for run in runs if states[run] == "running"]))
-        list(threads.map(Tracker.conclude, pending))
-    return sum(state in ("pending", "running") for state in states.values())

@@ -5,17 +5,15 @@ import io
 import math
 import re
 import statistics
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 from roving._errors import UsageError
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.I)
-_TOTAL = re.compile(
-    r"((grand |sub-? ?)?totals?( .+)?|sum|summe|gesamt|average|avg|mean|median|Σ):?", re.I
-)
-_FORMULA = re.compile(r"=(sum|subtotal|average|median|counta?)\(.*", re.I)
+# A spreadsheet's label has a capital, which tells it from a value such as `loss=total`.
+_TOTAL = re.compile(r"(?=[A-Z])(?i:(grand |sub-?)?totals?|gesamt|summe)( \(.*\))?:?|=[A-Z]+\(.*\)")
+_STATISTIC = re.compile(r"(?=[A-Z])(?i:sum|average|avg|mean|median):?|Σ")
 _UNIT = re.compile(
     r"[(\[].*[)\]]|\W+|\w*/\w+|°.|n/?a|[kmµun]?[gmsb]|[kmg](i?b|hz)|hz|h|int(eger)?|float|"
     r"per .+|percent|(\w+[- ])?(thousand|million|unit|sec|second|min|minute|hour|day|step|epoch|"
@@ -43,18 +41,19 @@ def read(path: str, text: str) -> list[dict[str, str]]:
     for line, cells in rows.items():
         if len(cells) < len(heads) or any(cells[len(heads) :]):
             raise UsageError(
-                f"In {path}, line {line} has {len(cells)} values for {len(heads)} columns."
+                f"In {path}, line {line} has {len(cells)} values for {len(heads)} columns. The "
+                "first line must name the columns, with no title above it."
             )
     start = int(heads[:1] == [""])  # pandas writes its index in a column with no name.
     rows = {line: cells[start : len(heads)] for line, cells in rows.items()}
     # Where commas part the cells, a comma in a number is not its decimal point.
-    plain = {line: [*map(_without_commas, cells)] for line, cells in rows.items()}
-    if odd := _odd_row(plain if delimiter == "," else rows):
-        line, kind = odd
-        raise UsageError(
-            f"In {path}, line {line} is a row of {kind}, not a run: {delimiter.join(rows[line])}. "
-            "Delete it. If it is a run after all, list the runs in JSON, TOML or YAML."
-        )
+    plain = [[*map(_without_commas, c)] if delimiter == "," else c for c in rows.values()]
+    for place, (line, cells) in enumerate(rows.items()):
+        if kind := _kind_of_extra_row(plain, place):
+            raise UsageError(
+                f"In {path}, line {line} is a row of {kind}, not a run: {delimiter.join(cells)}. "
+                "Delete it. If it is a run after all, list the runs in JSON, TOML or YAML."
+            )
     return [dict(zip(heads[start:], cells, strict=True)) for cells in rows.values()]
 
 
@@ -62,28 +61,12 @@ def _without_commas(cell: str) -> str:
     return cell.replace(",", "") if _THOUSANDS.fullmatch(cell) else cell
 
 
-def _odd_row(rows: Mapping[int, Row]) -> tuple[int, str] | None:
-    """Find a row of units below the heads, or one of totals. Returns its line and its kind."""
-    if len(rows) < 2:
-        return None
-    first, last = min(rows), max(rows)
-    if _is_of_units(rows[first], [row for line, row in rows.items() if line != first]):
-        return first, "units"
-    labels = {n: cell.lower() for n, row in rows.items() for cell in row if _TOTAL.fullmatch(cell)}
-    # A word that several rows have is a value, as in `reduction=mean`.
-    counts = Counter(labels.values())
-    suspects = [n for n, label in labels.items() if counts[label] == 1 or label.startswith("sub")]
-    # But no parameter is a number in some runs and "Total" in others.
-    numeric = _numbers([row for line, row in rows.items() if line not in labels])
-    for line in labels:
-        if any("total" in rows[line][place].lower() for place in numeric):
-            return line, "totals"
-    plain = {line: row for line, row in rows.items() if line not in suspects}
-    for line in suspects if last in labels else [*suspects, last]:
-        others = [row for n, row in plain.items() if n < line] or [*plain.values()]
-        if others and _is_of_totals(rows[line], others):
-            return line, "totals"
-    return None
+def _kind_of_extra_row(rows: Sequence[Row], place: int) -> str:
+    row, is_last = rows[place], place == len(rows) - 1
+    if place == 0 and _is_of_units(row, rows[1:]):
+        return "units"
+    is_total = any(map(_TOTAL.fullmatch, row)) or (is_last and _sums_up(row, rows[:-1]))
+    return "totals" if is_total else ""
 
 
 def _numbers(rows: Sequence[Row]) -> dict[int, list[float]]:
@@ -106,29 +89,14 @@ def _is_of_units(row: Row, below: Sequence[Row]) -> bool:
     return len(cells) > 1 or bool(_UNIT.fullmatch(cells[0]))
 
 
-def _is_of_totals(row: Row, others: Sequence[Row]) -> bool:
-    if any(map(_FORMULA.fullmatch, row)):
-        return True
-    numbers = _numbers(others)
-    labels = [place for place, cell in enumerate(row) if _TOTAL.fullmatch(cell)]
-    if any(place in numbers for place in labels):
-        return True
-    has_gaps = any(not cell and all(r[place] for r in others) for place, cell in enumerate(row))
-    given = {place: _value(row[place]) for place in numbers if _NUMBER.fullmatch(row[place])}
-
-    def agree(summary: Callable[[list[float]], float]) -> list[bool]:
-        return [_is_near(value, summary(numbers[place])) for place, value in given.items()]
-
-    sums = [_is_near(value, sum(numbers[place])) for place, value in given.items() if value]
-    is_average = all(agree(statistics.fmean)) or all(agree(statistics.median))
-    adds_up = bool(sums) and (all(sums) or (is_average and bool(labels)))
-    if not labels:
-        return adds_up and has_gaps and len(others) > 1
-    is_plain = any("total" in row[place].lower() for place in labels)
-    varies = any(len(set(numbers[place])) > 1 for place in given)
-    return has_gaps or (is_plain and any(sums + agree(len))) or (adds_up and varies)
-
-
-def _is_near(shown: float, exact: float) -> bool:
-    """A spreadsheet saves a number as it shows it, which may be rounded."""
-    return math.isclose(shown, exact, rel_tol=5e-3)
+def _sums_up(row: Row, above: Sequence[Row]) -> bool:
+    """Whether a row with no name, or a statistic's, has just that statistic of those above."""
+    is_named = any(map(_STATISTIC.fullmatch, row))
+    summaries = (sum, statistics.fmean, statistics.median) if is_named else () if row[0] else (sum,)
+    pairs = [(_value(row[n]), c) for n, c in _numbers(above).items() if _NUMBER.fullmatch(row[n])]
+    # A run that shares its numbers with all the others is their mean too.
+    return any({shown} != set(column) for shown, column in pairs) and any(
+        # A spreadsheet saves a number as it shows it, which may be rounded.
+        all(math.isclose(shown, summary(column), rel_tol=5e-3) for shown, column in pairs)
+        for summary in summaries
+    )

@@ -18,8 +18,8 @@ from roving._runs.index import Entry
 from roving._runs.record import Record
 from roving._runs.tracker import Tracker
 from roving._sweeps import curves, history, points, population, progress, study
-from roving._sweeps.results import Ranking
 from roving._sweeps.plan import Plan
+from roving._sweeps.results import Ranking
 
 TRIAL = """
 import os, sys, time, roving

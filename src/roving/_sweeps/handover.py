@@ -145,7 +145,13 @@ def hand_over(sweep: Sweep, parallel: int | None, request: SweepRequest) -> Trac
         work = functools.partial(_control, sweep, parallel, entries, is_new)
         facts = {"sweep": sweep.name, "local": str(folder / FOLDER), "request": request}
         run = controller.submit(
-            runs, f"{sweep.name}-{FOLDER}", runs.out / FOLDER, work, files, sweep.plan.command, **facts
+            runs,
+            f"{sweep.name}-{FOLDER}",
+            runs.out / FOLDER,
+            work,
+            files,
+            sweep.plan.command,
+            **facts,
         )
         sweep_controllers.set_mark(run.entry, "submitted")
     controller.await_start(run)

@@ -54,7 +54,7 @@ class Plan:
                 "--grid 'lr=loguniform(1e-5,1e-2)', and how many points to try with --samples N."
             )
         if self.scheduler == "pbt" and self.search:
-            raise UsageError("--scheduler pbt gets new points by changing good ones. Drop --search.")
+            raise UsageError("--scheduler pbt makes points by changing good ones. Drop --search.")
         if self.scheduler == "pbt" and self.ranking.over:
             raise UsageError("The copies of --scheduler pbt repeat no setting. Drop --over.")
 

@@ -22,18 +22,18 @@ from roving._config.parsing import parse
 from roving._errors import RovingError, UsageError
 from roving._messages import inform
 from roving._runner.job_runner import EARLIER_RUN
-from roving._runs import checkpoints, outputs, sweep_record
+from roving._runs import checkpoints, outputs
 from roving._runs.files import writing
 from roving._runs.index import Ending
 from roving._runs.record import Record, read_metrics, read_record
+from roving._runs.submission import Submission
 from roving._runs.tracker import Tracker
 from roving._sweeps import history, points, results
 from roving._sweeps.history import Trial
-from roving._sweeps.points import Distribution, Point, SearchSpace
 from roving._sweeps.member import Member
 from roving._sweeps.plan import Plan
+from roving._sweeps.points import Distribution, Point, SearchSpace
 from roving._sweeps.sweep import Sweep
-from roving._runs.submission import Submission
 from roving.backends import DriverSpec
 
 PARENT = "parent"
@@ -87,7 +87,10 @@ class Population(Sweep):
 
     def _spec(self, member: Member, submission: Submission, slot: int) -> DriverSpec:
         trial, folder, member.goes_on = self._history.trials[member.key], member.folder, True
-        words = [*points.fill_all(self.plan.command, member.point), f"--steps={self._history.round_end}"]
+        words = [
+            *points.fill_all(self.plan.command, member.point),
+            f"--steps={self._history.round_end}",
+        ]
         if trial.parent:
             words.append(f"--set=resume_from={submission.entry.folder}/{PARENT}")
         words += (f"--set={key}={value}" for key, value in trial.inherited.items())

@@ -9,18 +9,16 @@ import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from roving._errors import RovingError, UsageError, require_extra, unknown
+from roving._errors import RovingError, require_extra
 from roving._messages import notice
-from roving._runs.index import Ending
-from roving._sweeps import curves, history, points, results
+from roving._sweeps import curves, points, results
 from roving._sweeps.curves import Curve
-from roving._sweeps.history import History, Trial
-from roving._sweeps.points import Point, SearchSpace
+from roving._sweeps.history import Trial
 from roving._sweeps.member import Member
 from roving._sweeps.plan import Plan
+from roving._sweeps.points import Point
 from roving._sweeps.sweep import Sweep
 
 if TYPE_CHECKING:

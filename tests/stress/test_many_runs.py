@@ -25,14 +25,13 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setenv("ROVING_HOME", str(tmp_path / "home"))
-    with Gauges(seconds=2) as gauges:
+    with Gauges(seconds=1) as gauges:
         yield
-        time.sleep(0 if gauges.readings else 2.5)
-    print(f"{gauges.most_megabytes:.0f} MB at most")
-    assert gauges.most_megabytes < 3000
     for entry in reversed(index.entries()):
         if not entry.ending:
             roving.Run(entry.id).stop()
+    print(f"{gauges.most_megabytes:.0f} MB at most")
+    assert gauges.most_megabytes < 3000
 
 
 @contextlib.contextmanager

@@ -303,7 +303,10 @@ def fetch(
     run: RunArgument,
     folder: Annotated[
         str | None,
-        Argument(metavar="[DIR]", help="Where the run folder goes. By default, runs/NAME."),
+        Argument(
+            metavar="[DIR]",
+            help="Where the run folder goes. By default runs/NAME, or runs/NAME-ID if that is taken.",
+        ),
     ] = None,
     on: On = None,
     as_json: JsonFlag = False,

@@ -57,6 +57,9 @@ def doctor(
     with this machine's. It also reports GPUs, folders that cannot be written, packages that hide
     other versions, and how many workers fill a machine where jobs get whole ones.
 
+    Every job checks versions as it starts, too. Another minor version of Python is refused, and
+    another version of a package that the driver has imported is a warning.
+
     The exit status is 1 if there is a problem, and 0 if there are only warnings.
     """
 

@@ -169,7 +169,15 @@ class Document:
 
 
 def read_table(path: str, advice: str) -> tuple[Document, dict[str, Any]]:
-    """Read a file that holds one table. `advice` says what the table should hold."""
+    """Read a TOML, YAML or JSON file that holds one table. Returns its document and that table.
+
+    Args:
+        path: The file, in UTF-8 or UTF-16.
+        advice: A sentence for the error, which says what the table should hold.
+
+    Raises:
+        UsageError: The file cannot be read, is empty or has a mistake, whose line is quoted.
+    """
     text = read_text(path, MOST_MEGABYTES)
     kind = None if "\0" in text else kind_of(path, text)
     document = Document(path, text, kind or "")

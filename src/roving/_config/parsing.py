@@ -51,7 +51,17 @@ class _NotAChoice(ValueError):
 
 
 def parse(name: str, value: object, declared: Any, source: str = "") -> Any:
-    """Read the setting `name` into its declared type. `source` says where the value was found."""
+    """Read one setting's value into its declared type.
+
+    Args:
+        name: The setting's name, for the error.
+        value: A Python value, or text as it is typed after a flag, such as "1e6" or "64,64".
+        declared: The type, with any bounds in `msgspec.Meta`.
+        source: Where the value was found, for the error.
+
+    Raises:
+        SettingError: The value is wrong. The message says what is wanted.
+    """
     try:
         return convert(value, declared)
     except Confidential:
@@ -67,7 +77,11 @@ def parse(name: str, value: object, declared: Any, source: str = "") -> Any:
 
 
 def parse_struct(struct: type[_Table], given: Mapping[str, object]) -> _Table:
-    """Build a class of settings from those keys of `given` that are its fields."""
+    """Build a class of settings from those keys of `given` that are its fields.
+
+    Raises:
+        SettingError: One of those values is wrong. Other keys are passed over.
+    """
     fields = fields_of(struct).items()
     return struct(**{key: parse(key, given[key], f.type) for key, f in fields if key in given})
 
@@ -99,7 +113,13 @@ def refuse_idle(
 ) -> None:
     """Refuse a setting that was changed but cannot take effect.
 
-    `needs` maps a key to what it needs, in words, and to whether that is so.
+    Args:
+        settings: An instance of a class of settings.
+        given: What the user gave, by key.
+        needs: For a key, what it needs in words, and whether that need is met.
+
+    Raises:
+        SettingError: A given key is not at its default, and its need is not met.
     """
     fields = fields_of(type(settings))
     for key, (need, is_met) in needs.items():

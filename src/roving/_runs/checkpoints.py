@@ -91,7 +91,11 @@ def write(path: Path, checkpoint: Checkpoint) -> None:
 
 
 def read(path: Path) -> Checkpoint:
-    """Read a checkpoint and verify its checksum. Raises `Damaged` if that fails."""
+    """Read a checkpoint's file, and verify its checksum.
+
+    Raises:
+        UsageError: The file cannot be read, is damaged, or is from a newer release.
+    """
     from safetensors.numpy import load
 
     try:

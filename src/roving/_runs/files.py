@@ -97,7 +97,11 @@ def refuse_as_name(name: str) -> None:
 
 
 def folder_for(name: str, out: str | os.PathLike[str] | None) -> Path:
-    """Return a run's folder: `out` if that is given, or else the usual place for its name."""
+    """Return a run's folder: `out` if that is given, or else `runs/NAME`.
+
+    Raises:
+        UsageError: `name` cannot name a run, or `out` is not a path.
+    """
     refuse_as_name(name)
     return _runs_folder() / name if out is None else as_path("out", out)
 

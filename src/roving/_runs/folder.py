@@ -64,9 +64,20 @@ def read_best(folder: Path) -> Checkpoint | None:
 class RunFolder:
     """One attempt at a run. Opening it takes the lease and rewinds to the last good checkpoint.
 
-    `resumed` is that checkpoint, or None for a new run. If the run is older than a setting, it is
-    taken to have been made with the value in `defaults`. `advice` is a further sentence for the
-    refusal of other settings. Leaving the `with` block records how the attempt ended.
+    `resumed` is that checkpoint, or None for a new run. Leaving the `with` block records how the
+    attempt ended.
+
+    Args:
+        path: The run folder. It is made if need be.
+        record: What the run is. To resume, its `identity` must be that of the folder's run.
+        fresh: Delete the record, metrics, checkpoints, snapshots, best policy, table and driver's
+            logs that the folder has, and start again. Other files stay.
+        defaults: The values that an older run is taken to have had, for settings added since.
+        advice: A further sentence for the refusal of other settings.
+
+    Raises:
+        UsageError: Another driver has the folder, or it holds a run with other settings, a sweep,
+            another command's metrics, or files of these names that are not a run's.
     """
 
     def __init__(

@@ -85,7 +85,7 @@ class Lease:
                 f"{self._folder} was deleted or moved while this driver was using it. The driver "
                 "has stopped, and left alone whatever is there now."
             )
-        if self._has_successor():
+        if self._file(self.attempt + 1).exists():
             raise RovingError(
                 f"Another driver took over {self._folder} as attempt {self.attempt + 1}, while "
                 "this one was out of touch. This one has stopped; the run goes on in the other."
@@ -103,9 +103,6 @@ class Lease:
             with suppress(OSError):
                 os.truncate(self._file(self.attempt), 0)
                 os.utime(self._file(self.attempt), (0, 0))
-
-    def _has_successor(self) -> bool:
-        return self._file(self.attempt + 1).exists()
 
     def _is_deleted(self) -> bool:
         try:

@@ -105,7 +105,10 @@ def _as_typed(value: object) -> str:
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Read every whole line of metrics. A crash can tear the last one, or fill it with zeros."""
+    """Read a `metrics.jsonl` file, and return a dictionary for each whole line.
+
+    A line that a crash has torn is skipped, and a missing file has no lines.
+    """
     try:
         lines = path.read_bytes().split(b"\n")[:-1]
     except FileNotFoundError:

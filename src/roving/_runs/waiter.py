@@ -14,7 +14,6 @@ import os
 import pickle
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
@@ -23,11 +22,11 @@ from msgspec.structs import replace
 
 from roving import backends
 from roving._errors import QueueFull, RovingError, Unreachable
-from roving._interpreter import python_command
 from roving._runs import chains, index
 from roving._runs.index import Ending, Entry
 from roving._runs.tracker import LONGEST_PAUSE, Tracker, pause, waits_for
 from roving.backends import Backend, DriverSpec, Settings
+from roving.backends._processes import start_apart
 
 _SECONDS_AFTER_REFUSAL = 20.0
 _MOST_IN_ARRAY = 200  # Each takes a descriptor for its lock.
@@ -91,14 +90,7 @@ def leave(orders: Orders, going: Sequence[chains.AnyPredecessor]) -> list[Entry]
     """Start a waiter for these runs."""
     name = os.urandom(4).hex()
     with index.holding_waiter(name) as lock:
-        process = subprocess.Popen(
-            [*python_command(sys.executable, [], __name__), name],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=lock,
-            start_new_session=True,
-        )
-    threading.Thread(target=process.wait, name="roving-reaper", daemon=True).start()
+        process = start_apart(__name__, name, stdin=subprocess.PIPE, stderr=lock)
     waiting = waits_for([each.name for each in going])
     entries = [replace(entry, waiter=name, waiting=waiting) for entry, _ in orders.runs]
     for entry in entries:

@@ -305,7 +305,7 @@ def fetch(
         str | None,
         Argument(
             metavar="[DIR]",
-            help="Where the run folder goes. By default runs/NAME, or runs/NAME-ID if that is taken.",
+            help="The run folder. By default runs/NAME, or runs/NAME-ID if that is taken.",
         ),
     ] = None,
     on: On = None,

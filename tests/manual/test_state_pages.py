@@ -61,6 +61,20 @@ def test_notebooks(reader):
     assert interrupt["ename"] == "KeyboardInterrupt"
 
 
+def test_a_script_that_ipython_runs_again_is_read_again(scripts):
+    source = """
+        import IPython, pathlib
+        shell = IPython.InteractiveShell.instance()
+        for seconds in 1, 22:
+            pathlib.Path("timed.py").write_text(
+                f"import roving, socket\\nsocket.setdefaulttimeout({seconds})\\n"
+                "with roving.Pool(1) as pool: print(pool.apply(socket.getdefaulttimeout))"
+            )
+            shell.run_line_magic("run", "timed.py")
+    """
+    assert scripts.output(source, interactive=True).split() == ["1.0", "22.0"]
+
+
 def test_hydra(reader):
     reader.save("config.yaml")
     reader.save("app.py")

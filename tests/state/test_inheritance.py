@@ -502,6 +502,24 @@ def test_a_worker_logs_to_the_drivers_run_folder_after_a_change_of_folder(script
     assert len(metrics.read_text().splitlines()) == 2
 
 
+def test_a_module_that_is_edited_while_a_script_runs_stays_as_the_driver_has_it(scripts, tmp_path):
+    write(tmp_path, model="def score(): return 1")
+    source = """
+        import importlib, pathlib, model, roving
+        def in_a_new_worker():
+            with roving.Pool(1) as pool:
+                return pool.apply(model.score)
+        if __name__ == "__main__":
+            with roving.Pool(1, maxtasksperchild=1) as pool:
+                scores = [pool.apply(model.score)]
+                pathlib.Path("model.py").write_text("def score(): return 22")
+                scores += pool.apply(model.score), pool.apply(in_a_new_worker), in_a_new_worker()
+            importlib.reload(model)
+            print(scores, in_a_new_worker())
+    """
+    assert scripts.output(source) == "[1, 1, 1, 1] 22"
+
+
 def test_each_worker_has_random_streams_of_its_own_unless_a_generator_was_seeded(scripts):
     source = """
         from random import Random, random

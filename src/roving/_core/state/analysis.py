@@ -455,7 +455,12 @@ def _names_read(source: str) -> frozenset[str]:
 
 def patched_attributes(module: types.ModuleType) -> Iterator[tuple[str, str]]:
     """Yield the library and the dotted path of each library attribute that `module` assigns."""
-    for root, *path in _assigned_by(module.__name__):
+    source = project.source_of(module.__name__)
+    # Parsing every module of a large project would take seconds.
+    roots = (vars(module).get(root) for root in _assigned_roots(source))
+    if module.__name__ not in MAIN_NAMES and not any(map(library_of, roots)):
+        return
+    for root, *path in _assigned_attributes(source):
         value = vars(module).get(root)
         if (library := library_of(value)) and library.partition(".")[0] not in ("sys", "roving"):
             if isinstance(value, types.FunctionType | type):
@@ -466,15 +471,12 @@ def patched_attributes(module: types.ModuleType) -> Iterator[tuple[str, str]]:
 
 
 @functools.cache
-def _assigned_by(module: str) -> list[list[str]]:
-    source = project.source_of(module)
-    # Parsing every module of a large project would take seconds.
-    roots = {*re.findall(r"(?<![\w.])(\w+)\.[\w.]+\s*[-+*/|]?=(?!=)", source)}
-    is_worth_it = any(library_of(vars(sys.modules[module]).get(root)) for root in roots)
-    return _assigned_attributes(source) if is_worth_it or module in MAIN_NAMES else []
+def _assigned_roots(source: str) -> set[str]:
+    """A quick guess at each `a` for which the source has `a.b = ...`."""
+    return {*re.findall(r"(?<![\w.])(\w+)\.[\w.]+\s*[-+*/|]?=(?!=)", source)}
 
 
-@functools.lru_cache(4)
+@functools.cache
 def _assigned_attributes(source: str) -> list[list[str]]:
     statements = (node for node in _nodes(source) if isinstance(node, ast.stmt))
     targets = (target for statement in statements for target in _targets(statement))

@@ -11,9 +11,11 @@ one to a function or class that a message sends by value.
 from __future__ import annotations
 
 import contextlib
+import marshal
 import operator
 import os
 import re
+import socket
 import sys
 import types
 import weakref
@@ -353,7 +355,16 @@ def _add_program(capture: Capture) -> Startup:
         return Startup([], [], paths)
     _add_script(capture, source)
     statements = _add_changes_to_libraries(capture, source)
-    return Startup([*dict.fromkeys(analysis.imports(source))], statements, paths)
+    startup = Startup([*dict.fromkeys(analysis.imports(source))], statements, paths)
+    if restore.depth:
+        return startup
+    modified = {name: project.sources[name].modified for name in modules}
+    return startup._replace(modified=modified, sources=here.serve(_send_sources, "sources"))
+
+
+async def _send_sources(stream: socket.socket, origin: str) -> None:
+    texts = {name: source.text for name, source in project.sources.copy().items()}
+    await Stored([marshal.dumps(texts)]).serve(stream, origin)
 
 
 def _add_script(capture: Capture, source: MainScript) -> None:

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import importlib.util
 import io
+import marshal
 import os
 import sys
 import threading
@@ -21,12 +22,15 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from roving._core import large_values
+from roving._core.routing import Endpoint
 from roving._core.state import libraries, project, restore
 from roving._core.state.resources import Unavailable, problem_of
 from roving._core.state.snapshot import ASSIGNED, MAIN, REGISTERED, Startup, settings_owner
 from roving._core.wire import by_value
 from roving._core.wire.pickling import summarise
 from roving._messages import notice
+from roving._variables import BUNDLE, SNAPSHOT
 
 _paths: dict[str, str] = {}
 _statements: dict[str, list[tuple[int, int]]] = {}
@@ -80,8 +84,27 @@ class _StateLoader:
         name = module.__spec__.name
         with restore.busy():
             with _without_side_effects(module) if name in _paths else contextlib.nullcontext():
-                self._loader.exec_module(module)
+                if source := _source_if_edited(name, module):
+                    by_value.show_in_tracebacks(source, _paths[name])
+                    exec(compile(source, _paths[name], "exec", dont_inherit=True), vars(module))
+                else:
+                    self._loader.exec_module(module)
             _on_import(sys.modules.get(name, module), name)
+
+
+def _source_if_edited(name: str, module: types.ModuleType) -> str | None:
+    """Return the driver's text of a module, if this worker shares its file and that has changed."""
+    driver, path = restore.inherited[0][1], _paths.get(name)
+    is_copy = BUNDLE in os.environ or SNAPSHOT in os.environ
+    if not driver.sources or name not in driver.modified or is_copy or path != module.__file__:
+        return None
+    is_edited = path and project.modified(path) != driver.modified[name]
+    return _fetch_sources(driver.sources)[name] if is_edited else None
+
+
+@functools.cache
+def _fetch_sources(endpoint: Endpoint) -> dict[str, str]:
+    return dict(marshal.loads(large_values.fetch(endpoint)[0]))
 
 
 def _on_import(module: types.ModuleType, name: str = "") -> None:

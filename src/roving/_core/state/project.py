@@ -15,7 +15,7 @@ import os
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from roving import _stdlib
 from roving._core.wire import by_value
@@ -107,11 +107,36 @@ def _installed_from_folders(folder: str) -> set[str] | None:
     return packages
 
 
+class Source(NamedTuple):
+    """A module's file as it was when this process first looked, which later edits do not change."""
+
+    spec: object
+    """The module's `__spec__`, which a reload replaces."""
+    modified: int
+    text: str
+
+
+sources: dict[str, Source] = {}
+
+
 def source_of(name: str) -> str:
     """The source of the script or of a module, or nothing if it has none."""
     if name in by_value.MAIN_NAMES:
         return current.source if (current := by_value.current()) else ""
-    return "".join(linecache.getlines(getattr(sys.modules.get(name), "__file__", None) or ""))
+    attributes = own_attributes(sys.modules.get(name))
+    spec, path = attributes.get("__spec__"), attributes.get("__file__") or ""
+    if name not in sources or sources[name].spec is not spec:
+        linecache.checkcache(path)
+        sources[name] = Source(spec, modified(path), "".join(linecache.getlines(path)))
+    return sources[name].text
+
+
+def modified(path: str) -> int:
+    """Return a file's time of modification in nanoseconds, or 0 if it is gone."""
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return 0
 
 
 def globals_of(module: types.ModuleType) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from roving._core.routing import Endpoint
@@ -85,3 +86,7 @@ class Startup(NamedTuple):
     """The script's statements that configure a library: the library, and their line and column."""
     paths: dict[str, str]
     """The file of each of the project's modules."""
+    modified: Mapping[str, int] = {}
+    """When each had last been changed, as a script first started a worker."""
+    sources: Endpoint | None = None
+    """Serves their text as it was then, for a worker that finds one changed."""

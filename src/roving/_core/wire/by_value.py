@@ -18,6 +18,7 @@ import contextlib
 import enum
 import functools
 import importlib
+import io
 import linecache
 import marshal
 import operator
@@ -96,14 +97,17 @@ def current() -> MainScript | None:
     """Return the script, or None if this program is a notebook or was given with `python -c`."""
     global _known
     main = sys.modules["__main__"]
+    if "__spec__" not in vars(main):  # IPython's `%run` has emptied it, to run the script again.
+        _known, main.__spec__, main.__package__ = None, None, None
+        linecache.checkcache(getattr(main, "__file__", ""))
     if _known is None or _known[0] is not main:
         _known = main, _inspect(main)
         sys.modules["__mp_main__"] = main
     return _known[1]
 
 
-def install(script: MainScript | None, run: bool) -> dict[str, Any]:
-    """Give this worker its `__main__`, and return that module's globals.
+def install(script: MainScript | None, run: bool) -> None:
+    """Give this worker its `__main__`.
 
     With `run`, a script that has a guard is run under the name `__mp_main__`, as `spawn` does.
     """
@@ -117,11 +121,10 @@ def install(script: MainScript | None, run: bool) -> dict[str, Any]:
         show_in_tracebacks(script.source, script.path)
         if run and script.is_guarded:
             exec(compile(script.source, script.path, "exec", dont_inherit=True), vars(main))
-    return vars(main)
 
 
 def show_in_tracebacks(source: str, path: str) -> None:
-    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    linecache.cache[path] = len(source), None, io.StringIO(source).readlines(), path
 
 
 def defines(qualified_name: str) -> bool:
@@ -184,7 +187,7 @@ def _inspect(main: types.ModuleType) -> MainScript | None:
     path, module = getattr(main, "__file__", None), getattr(main.__spec__, "name", None)
     if not path:
         return None
-    source = "".join(linecache.getlines(path))
+    source = "".join(linecache.getlines(path, vars(main)))
     try:
         guards = [*filter(is_guard, outside_functions(parse(source)))]
     except (SyntaxError, ValueError):

@@ -186,6 +186,14 @@ class Spoiled(Signals):
         return seen, {**rewards, "blue_0": -2 * rewards["blue_0"]}, *rest
 
 
+class Greedy(Signals):
+    """The blue agent loses more than the others gain, so the game is not zero-sum."""
+
+    def step(self, actions):
+        seen, rewards, *rest = super().step(actions)
+        return seen, {**rewards, "blue_0": -5 * rewards["blue_0"]}, *rest
+
+
 @pytest.mark.parametrize(
     ("env", "settings", "keeps_latest"),
     [
@@ -193,6 +201,7 @@ class Spoiled(Signals):
         (Spoiled, {"policies": "red_*=red,*=random"}, False),
         (Spoiled, {"policies": "red_0=a,red_1=b,*=random"}, False),
         (Spoiled, {"policies": "red_0=a,blue_0=b,*=random"}, True),
+        (Greedy, {}, True),
         (Duel, {"self_play": False}, True),
         (Duel, {}, False),
         (Signals, {}, False),

@@ -11,7 +11,8 @@ from roving import _lazy, _old_names
 from roving.rl._extra import needs_rl_extra
 
 if TYPE_CHECKING:
-    from roving.rl._algorithms.evolution import EvolutionAlgorithm, EvolutionSettings
+    from roving.rl._algorithms.evolution import EvolutionAlgorithm
+    from roving.rl._algorithms.evolution_search import EvolutionSettings
     from roving.rl._algorithms.extra_loss import LossBatch
     from roving.rl._algorithms.gradient import GradientAlgorithm, GradientSettings, LearnerState
     from roving.rl._algorithms.jax_model import TrainState, UpdateInputs

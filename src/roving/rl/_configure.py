@@ -22,7 +22,7 @@ from roving.rl._envs.environment import Environment, EnvSource
 from roving.rl._envs.pettingzoo_rules import resolve_any
 from roving.rl._extra import require_extra
 from roving.rl._policy.own_network import name_of
-from roving.rl._settings import AlgorithmSettings, Budget, Given, Seed
+from roving.rl._settings import AlgorithmSettings, Budget, Given, Seed, about_setting
 from roving.rl._training import resuming
 from roving.rl._training.algorithm import Algorithm, RunConfig
 from roving.rl._training.functions import EXTRA_LOSS, Function, scheduled, take_functions
@@ -174,11 +174,9 @@ def find_algorithm(given: object) -> tuple[str, type[Algorithm[Any, Any]]]:
     if isinstance(given, type) and issubclass(given, Algorithm):
         name, found = f"{given.__module__}:{given.__qualname__}", given
     else:
-        try:
+        with about_setting("algorithm"):
             _elsewhere.refuse_algorithm(given)
             name, found = str(given), _algorithms.load(str(given))
-        except UsageError as error:
-            raise SettingError("algorithm", str(error)) from error.__cause__
     if inspect.isabstract(found):
         missing = ", ".join(sorted(found.__abstractmethods__))
         raise SettingError("algorithm", f"The algorithm {name} must define {missing}.")

@@ -5,10 +5,14 @@ submits a run reads it too.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
+
+from roving import UsageError
+from roving.settings import SettingError
 
 # The driver holds a record of every episode in a batch.
 LARGEST_BATCH = 1_000_000
@@ -37,6 +41,15 @@ FROZEN = "run:"
 
 Given = Mapping[str, object]
 """Settings as the user or a preset wrote them, before they are parsed."""
+
+
+@contextmanager
+def about_setting(key: str) -> Iterator[None]:
+    """Lay any `UsageError` to this setting, so that an experiment file can show its line."""
+    try:
+        yield
+    except UsageError as error:
+        raise SettingError(key, str(error)) from error.__cause__
 
 
 def split_name(run: str) -> tuple[str, str | None]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from roving import UsageError
-from roving.rl._settings import Share
+from roving.rl._settings import Share, about_setting
 from roving.settings import SettingError, parse, unknown
 
 Table = dict[str, Any]
@@ -69,10 +69,8 @@ def translate(path: str, table: Table) -> tuple[Table, dict[str, str]]:
             message = f"{key} is for {_OWNERS[key]}, and the optimizer is {optimizer}. Take it out."
             raise SettingError(key, message)
         value = given[key]
-        try:
+        with about_setting(key):
             more = {_RENAMED[key]: value} if key in _RENAMED else _CONVERTED[key](value, settings)
-        except UsageError as error:
-            raise SettingError(key, str(error)) from None
         settings |= more
         sources |= dict.fromkeys(more, key)
     return settings, sources

@@ -4,8 +4,8 @@ The other files are what several of them share:
 
     evolution.py          the base of those that learn from returns alone
     evolution_search.py   the search that those share with `rl.maximize`
-    gradient.py           the base of those that learn from rollouts by gradient descent
-    gradient_setup.py     its settings, and what it checks before a run starts
+    actor_learner.py      the base of those whose workers send rollouts
+    gradient.py           the base of those that learn from them by gradient descent
     extra_loss.py         the user's own term in a loss
     fused.py              acting and learning as one function, on a JAX simulator
     policy_gradient.py    the base of the actor-critic ones among those
@@ -14,6 +14,7 @@ The other files are what several of them share:
     state_critic.py       a critic on the state of such an environment
     off_policy.py         the base of those that learn from a replay buffer, and its saving
     jax_model.py          the model and its optimizer in JAX
+    presets.py            the parts of presets that they have in common
     warm_start.py         starting from another run's policy
     starter_table.py      the table that OpenAI's ES starter prints
 
@@ -23,7 +24,7 @@ file must not import JAX.
 This module needs no extra, since a machine that only submits a run reads it too.
 """
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from roving import UsageError
@@ -68,12 +69,12 @@ def load(name: str) -> "type[Algorithm[Any, Any]]":
     from roving.rl._training.algorithm import Algorithm
 
     if name in ALGORITHMS:
-        found = _import(ALGORITHMS[name].location)
+        found = pkgutil.resolve_name(ALGORITHMS[name].location)
     elif ":" not in name:
         raise unknown("algorithm", name, ALGORITHMS)
     else:
         try:
-            found = _import(name)
+            found = pkgutil.resolve_name(name)
         except (Exception, SystemExit) as error:
             raise UsageError(
                 f"Could not import the algorithm {name}: {error}. Give module:Class, of a module "
@@ -82,8 +83,3 @@ def load(name: str) -> "type[Algorithm[Any, Any]]":
     if not (isinstance(found, type) and issubclass(found, Algorithm)):
         raise UsageError(f"{name} is not an algorithm. Name a subclass of rl.Algorithm.")
     return found
-
-
-def _import(location: str) -> object:
-    module, _, attribute = location.partition(":")
-    return getattr(importlib.import_module(module), attribute)

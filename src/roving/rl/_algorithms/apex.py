@@ -8,9 +8,10 @@ comes in, so what is learnt from a number of steps does not depend on the machin
 from dataclasses import dataclass
 
 from roving.rl._algorithms.dqn import QLearning, QSettings
-from roving.rl._algorithms.gradient import LearnerState, atari_preset
+from roving.rl._algorithms.gradient import LearnerState
 from roving.rl._algorithms.jax_model import Metrics
 from roving.rl._algorithms.off_policy import targets_of
+from roving.rl._algorithms.presets import atari_preset
 from roving.rl._collect.replay import priorities_of
 from roving.rl._collect.rollout import EpsilonGreedy, Heads, Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math.arrays import Array

@@ -9,7 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from roving.rl._algorithms.evolution import ANT, EvolutionAlgorithm, EvolutionSettings, Optimizer
+from roving.rl._algorithms.evolution import EvolutionAlgorithm
+from roving.rl._algorithms.evolution_search import EvolutionSettings, Optimizer
+from roving.rl._algorithms.presets import ANT
 from roving.rl._math.arrays import Vector
 from roving.rl._math.search import Scalars, SearchState, ars_weights, weighted_sum
 from roving.rl._settings import Batch, Count, Fraction, Given, NotNegative, Positive, Preset

@@ -14,9 +14,10 @@ from typing import TypeVar
 import numpy as np
 
 from roving.rl._algorithms.extra_loss import Rows
-from roving.rl._algorithms.gradient import LearnerState, atari_preset
+from roving.rl._algorithms.gradient import LearnerState
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs
 from roving.rl._algorithms.off_policy import OffPolicy, OffPolicySettings
+from roving.rl._algorithms.presets import atari_preset
 from roving.rl._collect.replay import Transitions
 from roving.rl._collect.rollout import EpsilonGreedy, Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses

@@ -7,7 +7,9 @@ follows their sum. `evolution.py` plays the episodes.
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from roving.rl._algorithms.evolution import ANT, EvolutionAlgorithm, EvolutionSettings
+from roving.rl._algorithms.evolution import EvolutionAlgorithm
+from roving.rl._algorithms.evolution_search import EvolutionSettings
+from roving.rl._algorithms.presets import ANT
 from roving.rl._collect.evaluator import Episode
 from roving.rl._math.arrays import Vector
 from roving.rl._math.search import Scalars, SearchState, es_weights, weighted_sum

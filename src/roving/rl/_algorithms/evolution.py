@@ -16,12 +16,11 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from msgspec import structs
 
-from roving import RovingError, UsageError
+from roving import RovingError
 from roving.rl._algorithms import starter_table, warm_start
 from roving.rl._algorithms.evolution_search import (
     SEARCH_SETTINGS,
     EvolutionSettings,
-    Optimizer,
     optimizer_step,
     perturbation_scale,
     restore_search,
@@ -42,28 +41,10 @@ from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BinnedActions, BoxActions, ScaledActions
 from roving.rl._policy_files import latest_in
-from roving.rl._settings import (
-    LARGEST_BATCH,
-    EnvSpec,
-    Given,
-    RunOptions,
-)
+from roving.rl._settings import LARGEST_BATCH, EnvSpec, Given, RunOptions
 from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
 from roving.runs import Checkpoint, notice
 from roving.settings import SettingError, parse, refuse_idle
-
-# An algorithm's file takes all that it builds on from here.
-__all__ = ["ANT", "EvolutionAlgorithm", "EvolutionSettings", "Optimizer"]
-
-# What the presets for Ant share. With all of its bonus taken off, it learns to turn over at once.
-# Short episodes show a gait as well as long ones, and its contact forces are nearly always 0.
-ANT = {
-    "survival_bonus": 0.3,
-    "cutoff_steps": 80,
-    "cutoff_growth": 1.002,
-    "observation_min_std": 0.5,
-    "eval_every": 20,
-}
 
 # Rounding to whole numbers would hide a small perturbation. With this noise, which both sides of a
 # direction share, it changes how often an action is rounded up.
@@ -389,7 +370,7 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
         self._refuse_misfit_actions()
         count = self.architecture.parameter_count
         settings = self.resolve_settings(self.settings, count, given, preset)
-        return replace(self.config, settings=settings, warm_start=self._read_warm_start())
+        return replace(self.config, settings=settings, warm_start=warm_start.for_evolution(self))
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -432,17 +413,3 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
                 raise SettingError("action_bins", message)
             if max(map(abs, actions.low + actions.high)) > 1e38:
                 raise SettingError("action_bins", f"action_bins needs bounds, which {name} lacks.")
-
-    def _read_warm_start(self) -> tuple[Vector, Moments] | None:
-        if (path := self.config.starts_from) is None:
-            return None
-        try:
-            if not self.config.trains_here:  # The new policy may be too large for this machine.
-                warm_start.read_mlp(path, self.architecture)
-                return None
-            initial = self.initial_parameters()
-            parameters, moments = warm_start.grow_mlp(path, self.architecture, initial)
-        except UsageError as error:
-            raise SettingError("init_from", str(error)) from None
-        warm_start.warn_of_min_std(path, moments, self.settings.observation_min_std)
-        return parameters, moments

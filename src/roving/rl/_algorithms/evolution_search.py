@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta
 
-from roving.rl._math.arrays import Vector
+from roving.rl._math.arrays import Vector, within
 from roving.rl._math.search import SearchState, adam, clipup, norm, sgd
 from roving.rl._settings import (
     AlgorithmSettings,
@@ -128,10 +128,5 @@ def save_search(search: SearchState) -> Checkpoint:
 
 def restore_search(checkpoint: Checkpoint, parameters: Vector) -> SearchState:
     """Undo `save_search`."""
-    optimizer = {
-        name.removeprefix("optimizer."): vector
-        for name, vector in checkpoint.tensors.items()
-        if name.startswith("optimizer.")
-    }
-    sigma = checkpoint.tensors.get("noise_std")
+    optimizer, sigma = within(checkpoint.tensors, "optimizer"), checkpoint.tensors.get("noise_std")
     return SearchState(parameters, optimizer, checkpoint.facts["updates"], sigma)

@@ -6,7 +6,6 @@ too.
 """
 
 import logging
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
@@ -18,14 +17,14 @@ from msgspec.structs import replace
 from roving import UsageError
 from roving.rl._algorithms.gradient import LearnerState
 from roving.rl._algorithms.jax_model import Metrics, TrainState, UpdateInputs, gathered, jit, split
-from roving.rl._algorithms.ppo import Ppo, PpoSettings, shuffle
+from roving.rl._algorithms.ppo import Ppo, PpoSettings
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.jax_actor import ActorInputs, Columns, Endings, JaxActor
-from roving.rl._collect.rollout import Parameters, RolloutArrays
+from roving.rl._collect.rollout import Parameters
 from roving.rl._collect.survey import survey
 from roving.rl._collect.workers import Workers
 from roving.rl._envs.batch import EnvCall
-from roving.rl._envs.environment import Environment, build
+from roving.rl._envs.environment import Environment, build, keeping_random_state
 from roving.rl._jax_simulator import JaxEnv
 from roving.rl._math.arrays import Array, jax, jnp
 from roving.rl._math.moments import Moments
@@ -124,7 +123,7 @@ class FusedPpo(Ppo):
     _columns: Columns | None = None
 
     def resolve_settings(self, given: Given) -> PpoSettings:
-        settings = super().resolve_settings(given)
+        settings: PpoSettings = super().resolve_settings(given)
         if settings.wrappers:
             raise SettingError(
                 "wrappers",
@@ -185,8 +184,7 @@ class FusedPpo(Ppo):
     @cached_property
     def _minibatches(self) -> Callable[[int, int], Array]:
         """A function that stacks the minibatches of so many batches, from a version on."""
-        shape = RolloutArrays(*[np.empty((self.rollouts.steps, self.rollouts.envs), bool)] * 7)
-        draw = partial(shuffle, self.settings, self.config.seed, steps=shape)
+        draw = partial(self.shuffle, rows=self.rollouts.steps, columns=self.rollouts.envs)
         return lru_cache(1)(lambda first, count: np.stack([draw(first + n) for n in range(count)]))
 
     @cached_property
@@ -263,7 +261,7 @@ class FusedPpo(Ppo):
 
     @contextmanager
     def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
-        self.attach(cast(Any, workers))
+        self.attach(workers)
         env = self.environment
         self._env = cast(JaxEnv, build(env.name, env.make))
         self._first_params = self._env.params
@@ -299,9 +297,5 @@ class _NoWorkers:
         pass
 
     def map(self, function: object, items: Sequence[tuple[object, int]], **_: Any) -> list[Any]:
-        states = random.getstate(), np.random.get_state()  # They are the user's here.
-        try:
+        with keeping_random_state():  # It is the user's here.
             return [survey(self._environment, rounds) for _, rounds in items]
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])

@@ -2,71 +2,99 @@
 
 The learner sends its parameters to the actors, takes a batch of rollouts, and gives it to the
 algorithm's `learn`. This module does all that surrounds that call: it keeps the normaliser,
-averages the metrics, and saves the state. `gradient_setup.py` has the settings and the layers.
+averages the metrics, and saves the state.
+
+Nothing that comes before the run starts needs JAX or a worker, so a machine that only submits a run
+can refuse a wrong one.
 """
 
 import copy
-import logging
-import os
+import re
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
-from msgspec import structs
+from msgspec import Meta, structs
 
 from roving import RovingError
-from roving.rl._algorithms import extra_loss, warm_start
-from roving.rl._algorithms.gradient_setup import (
-    GradientOptions,
-    GradientSettings,
-    GradientSetup,
-    atari_preset,
-    constrain,
-)
+from roving.rl._algorithms import extra_loss, presets, warm_start
+from roving.rl._algorithms.actor_learner import ActorLearner, mean_metrics
 from roving.rl._algorithms.jax_model import (
     JaxModel,
     Metrics,
     TrainState,
     UpdateInputs,
-    devices,
-    given_gpus,
     jit,
 )
 from roving.rl._collect.actor_host import ActorConfig
-from roving.rl._collect.collectors import PoolCollector, make_collector, start_actors
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
-from roving.rl._collect.rollout import Parameters, Rollout, RolloutSource, side_by_side
-from roving.rl._collect.workers import Workers
-from roving.rl._envs.batch import EnvCall
-from roving.rl._math.arrays import Array, jax, jnp
+from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, side_by_side
+from roving.rl._collect.workers import worker_count
+from roving.rl._envs.environment import Environment
+from roving.rl._extra import is_atari, require_extra
+from roving.rl._math.arrays import Array, Vector, jax, jnp
 from roving.rl._math.moments import Moments
-from roving.rl._policy.layers import Weights
-from roving.rl._policy.model import VALUE
+from roving.rl._math.randomness import Stream, generator
+from roving.rl._policy.flat import packed
+from roving.rl._policy.layers import Architecture, Convolution, Weights
+from roving.rl._policy.model import LOG_STD, VALUE, Model
 from roving.rl._policy.normalising import moments_of, normaliser
+from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
 from roving.rl._policy_files import latest_in
-from roving.rl._training.algorithm import Iteration
+from roving.rl._settings import (
+    DEFAULT_PRESET,
+    AlgorithmSettings,
+    Count,
+    Given,
+    Positive,
+    Preset,
+    RunOptions,
+    Share,
+    Word,
+    about_setting,
+)
+from roving.rl._training.algorithm import Algorithm, Iteration, MemoryNeed, RunConfig
 from roving.rl._training.functions import EXTRA_LOSS
 from roving.runs import Checkpoint
+from roving.settings import SettingError, parse, refuse_idle
 
-# An algorithm's file takes all that it builds on from here.
-__all__ = [
-    "GradientAlgorithm",
-    "GradientOptions",
-    "GradientSettings",
-    "LearnerState",
-    "atari_preset",
-    "constrain",
-]
-
-notices = logging.getLogger("roving.rl")
-
-_FEWEST_REPORTED_EPISODES = 10
 _FINAL_RATE_SHARE = 0.1
+# The optimizer, a gradient, the last state and a checkpoint.
+_BYTES_A_PARAMETER = 48
+
+
+class GradientSettings(AlgorithmSettings, frozen=True, kw_only=True):
+    """The settings that every gradient algorithm has. Subclass it to add your own."""
+
+    gamma: Share = 0.99
+    """The discount on each later step's reward."""
+    learning_rate: Positive = 3e-4
+    """Adam's learning rate."""
+    anneal_steps: Count | None = None
+    """The learning rate falls in a line to a tenth at this many steps, and stays there."""
+    adam_epsilon: Positive = 1e-5
+    """What Adam adds to its denominator."""
+    max_gradient_norm: Positive = 0.5
+    """A longer gradient is shortened to this."""
+    reward_clip: Positive | None = None
+    """The bound on rewards that are learnt from. Reported returns are not clipped."""
+    cnn: tuple[Word, ...] = ()
+    """CHANNELSxKERNELxSTRIDE for each convolution of each image, whose smaller end is its channels.
+    With the preset, a uint8 Box of 2 or 3 dimensions gets 32x8x4,64x4x2,64x3x1 and hidden=512, or
+    below 36 pixels a side 16x3x1 and hidden=128, with relu, share_layers and entropy_weight=0.01.
+    If there is no uint8 image, this applies to each Box of 2 or 3 dimensions."""
+    network: str | None = None
+    """Your own first layers in place of cnn, as module:name."""
+
+
+class GradientOptions(RunOptions, frozen=True, kw_only=True):
+    stall_seconds: Annotated[float, Meta(gt=0, le=1e8)] = 600.0
+    """A worker that takes longer than this over a rollout is replaced. An evaluation's episode that
+    takes as long ends the run."""
 
 
 class LearnerState(NamedTuple):
@@ -86,7 +114,7 @@ class LearnerState(NamedTuple):
 S = TypeVar("S", bound=GradientSettings)
 
 
-class GradientAlgorithm(GradientSetup[S, LearnerState]):
+class GradientAlgorithm(ActorLearner[S, LearnerState]):
     """The base of algorithms that learn from rollouts by gradient descent, in JAX.
 
     A subclass defines `rollout_spec`, `learn` and `update`. For further settings, set `Settings` to
@@ -95,13 +123,13 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
     Actors wait for the learner, so that a seed repeats, unless the `RolloutSpec` has a
     `queue_size`. Its `exploration` runs in the workers. Inside `update`, use an `adjustable`
     setting only in arithmetic, since JAX traces it.
-
-    Attributes:
-        jax_model: The model as pure functions. `weights(parameters)` names the arrays,
-            `heads(weights, inputs, observations)` gives the outputs and the values,
-            `log_probs(weights, outputs, actions)` and `entropies(weights, outputs)` describe their
-            distribution, and `gradient_step(train_state, inputs, loss)` takes one step of Adam.
     """
+
+    Settings: ClassVar[type[GradientSettings]] = GradientSettings
+    Options = GradientOptions
+    packages: ClassVar[tuple[str, ...]] = ("jax", "optax")
+    adjustable: ClassVar[tuple[str, ...]] = ("learning_rate",)
+    structural: ClassVar[tuple[str, ...]] = (*Algorithm.structural, "cnn", "network")
 
     _latest: Parameters | None = None
 
@@ -123,7 +151,56 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
         """Make the algorithm's own state, such as a target network or a further `TrainState`."""
         return {}
 
+    @classmethod
+    @abstractmethod
+    def rollout_spec(cls, settings: S) -> RolloutSpec:
+        """Describe the rollouts to collect: their shape, who waits for whom, and how to explore."""
+
+    @property
+    def rollouts_per_batch(self) -> int:
+        """How many rollouts `learn` gets at once, side by side."""
+        return 1
+
+    @property
+    def iteration_steps(self) -> int:
+        """An iteration learns from batches until they add up to this many steps.
+
+        By default that is the setting of the same name, or else one batch.
+        """
+        return getattr(self.settings, "iteration_steps", None) or self.batch_steps
+
+    def resolve_settings(self, given: Given) -> S:
+        """Fill in the defaults that follow from other settings, and refuse any that conflict."""
+        settings = self.settings
+        if settings.cnn and not self.architecture.images:
+            raise SettingError(
+                "cnn",
+                "cnn needs observations in a Box of 2 or 3 dimensions, or such a part of a Dict or "
+                f"Tuple, which {self.environment.name} lacks.",
+            )
+        need = "normalize, and observations that are not pixels", self.tracks_observations
+        refuse_idle(settings, given, {"observation_clip": need, "observation_min_std": need})
+        if settings.cnn and settings.network:
+            raise SettingError("cnn", "network takes the place of cnn. Give only one of them.")
+        if "learning_rate" in self.config.functions:
+            if "anneal_steps" in given and settings.anneal_steps:
+                message = "anneal_steps has no effect on a schedule of learning_rate. Drop one."
+                raise SettingError("anneal_steps", message)
+            settings = structs.replace(settings, anneal_steps=None)
+        return settings
+
     # For `learn` to use.
+
+    @cached_property
+    def jax_model(self) -> JaxModel:
+        """The model as pure functions, for `update`.
+
+        `weights(parameters)` names the arrays, and `heads(weights, inputs, observations)` gives the
+        outputs and the values. `log_probs(weights, outputs, actions)` and `entropies(weights,
+        outputs)` describe the outputs' distribution. `gradient_step(train_state, inputs, loss)`
+        takes one step of Adam down a function of the weights that returns a scalar and metrics.
+        """
+        return JaxModel(self.model, self.settings.max_gradient_norm, self.settings.adam_epsilon)
 
     @cached_property
     def jitted_update(self) -> Any:
@@ -191,21 +268,11 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
     def iterate(
         self, state: LearnerState, iteration: int, evaluation: Sequence[EpisodeSpec]
     ) -> Iteration[LearnerState]:
-        before = state
-        state, episodes, reports = self._learn_batches(state)
-        self._collector.publish(self._parameters(state))
-
-        finished = [episode for episode in episodes if not episode.failure]
-        self._recent += finished
-        return Iteration(
-            state,
-            steps=state.steps - before.steps,
-            episodes=episodes,
-            recent=max(finished, list(self._recent), key=len),
-            # Unfinished episodes count too, or failures would be all that a short iteration had.
-            lost_share=(len(episodes) - len(finished)) / (len(episodes) + self.rollouts.envs),
-            metrics={"updates": int(state.train_state.adam.count), **mean_metrics(reports)},
-        )
+        moved, episodes, reports = self._learn_batches(state)
+        self._collector.publish(self._parameters(moved))
+        metrics = {"updates": int(moved.train_state.adam.count), **mean_metrics(reports)}
+        steps = moved.steps - state.steps
+        return self._finished(moved, steps, episodes, self.rollouts.envs, metrics)
 
     def _learn_batches(
         self, state: LearnerState
@@ -225,7 +292,9 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
     def learn_batch(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
         """Call `learn`, and keep the schedules, the statistics and the counts up to date."""
         self.adjust(state.steps)
-        state, metrics = self.learn(_with_returns_of(rollout, state), rollout)
+        if (sums := rollout.discounted[rollout.steps.valid]).size:
+            state = state._replace(returns=state.returns.merge(Moments.of(sums[:, None])))
+        state, metrics = self.learn(state, rollout)
         return self._with_steps_of(rollout, state), metrics
 
     def _with_steps_of(self, rollout: Rollout, state: LearnerState) -> LearnerState:
@@ -259,9 +328,6 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
 
     def policy(self, state: LearnerState) -> Policy:
         return self.model.policy(*self._parameters(state)[:3])
-
-    def evaluate(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
-        return self._collector.play(policy, specs)
 
     def to_checkpoint(self, state: LearnerState) -> Checkpoint:
         parameters, adam = state.train_state
@@ -305,71 +371,140 @@ class GradientAlgorithm(GradientSetup[S, LearnerState]):
             facts["version"],
         )
 
-    # Workers.
-
-    def start_workers(self, check_stop: Callable[[], None]) -> Workers:
-        if given_gpus():
-            devices()  # It may refuse, and workers may be long in coming.
-        return start_actors(self._actors, self.config.workers, self.config.min_workers, check_stop)
-
     @property
     def _actors(self) -> ActorConfig:
         env, seed, tuned = self.environment, self.config.seed, self.config.options.tuned
         shape = self.model, self.rollouts, self.env_spec
         return ActorConfig(env.make, *shape, seed, env.pixels, tuned)
 
-    @contextmanager
-    def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
-        collector = make_collector(self._actors, workers, self.stall_seconds)
-        with super().connect(workers, check_stop), closing(collector):
-            self.attach(collector)
-            yield
+    # The model, and the shape of a batch.
 
-    def attach(self, collector: RolloutSource, *, quietly: bool = False) -> None:
-        """Take rollouts from `collector` from now on. JAX is first imported here."""
+    @cached_property
+    def model(self) -> Model:
+        """The layout of the parameters. By default, both heads read the same layers."""
         settings = self.settings
-        self.jax_model = JaxModel(self.model, settings.max_gradient_norm, settings.adam_epsilon)
-        self._collector = collector
-        self._recent: deque[Episode] = deque(maxlen=_FEWEST_REPORTED_EPISODES)
-        if quietly:
-            return
-        if (own := devices())[0].platform != "cpu":
-            notices.info(f"The learner is on {len(own)} x {own[0].device_kind}.")
-        elif given_gpus():
-            notices.info("The learner is on the CPU, since JAX_PLATFORMS says so.")
-        elif os.path.exists("/dev/nvidiactl") and "JAX_PLATFORMS" not in os.environ:
-            notices.info("The learner is on the CPU. To use the GPU, install `jax[cuda12]`.")
+        architecture = Architecture(
+            observations=self.environment.observations,
+            actions=self.environment.actions,
+            hidden=settings.hidden,
+            activation=settings.activation,
+            observation_clip=settings.observation_clip if self.tracks_observations else None,
+            convolutions=tuple(map(_convolution, settings.cnn)),
+            network=self.config.network,
+        )
+        return Model(architecture, shares_layers=True)
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return self.model.architecture
 
     @property
-    def worker_count(self) -> int:
-        return self._collector.workers
+    def tracks_observations(self) -> bool:
+        """Whether observations are normalised by running statistics. Images are only rescaled."""
+        return self.settings.normalize and not self.environment.is_image
 
-    def call_environments(self, call: EnvCall) -> None:
-        if not isinstance(self._collector, PoolCollector):
-            return super().call_environments(call)
-        return self._collector.call(call)
+    @cached_property
+    def rollouts(self) -> RolloutSpec:
+        """The `rollout_spec` of this run's settings."""
+        return self.rollout_spec(self.settings)
 
     @property
-    def stall_seconds(self) -> float:
-        return float(self.config.options.stall_seconds)
+    def batch_steps(self) -> int:
+        """The steps that `learn` gets at once."""
+        return self.rollouts_per_batch * self.rollouts.steps * self.rollouts.envs
+
+    @property
+    def step_bytes(self) -> int:
+        """About how much memory one step takes."""
+        space, dtype = self.environment.observations, "u1" if self.environment.pixels else "f4"
+        return int(packed(space, np.zeros(space.size, dtype)).nbytes) + 40
+
+    def starting_point(self) -> tuple[Vector, Moments]:
+        """The first parameters and statistics of observations: new ones, or `init_from`'s."""
+        rng = generator(self.config.seed, Stream.INITIAL_PARAMETERS)
+        parameters = self.model.initial_parameters(rng, getattr(self.settings, "action_std", None))
+        observations = Moments.empty(self.environment.observations.size)
+        if policy := self.config.warm_start:
+            weights = self.model.weights(parameters)
+            for name, tensor in policy.architecture.tensors(policy.parameters).items():
+                weights[name][...] = tensor  # A bias that it lacks stays at zero.
+            if policy.action_std is not None and LOG_STD in weights:
+                weights[LOG_STD][...] = np.log(policy.action_std)
+            if not self.environment.is_image:
+                observations = warm_start.moments_in(policy)
+        return parameters, observations
+
+    # Before the run starts.
+
+    @classmethod
+    def choose_workers(cls, asked: object, settings: S) -> int:
+        if (spec := cls.rollout_spec(settings)).is_synchronous:
+            return worker_count(asked, spec.envs, "environments", "envs")
+        return super().choose_workers(asked, settings)
+
+    @classmethod
+    def with_environment_defaults(cls, env: object, given: Given) -> Given:
+        if not is_atari(env):
+            return given
+        usual = {**presets.ATARI_ENVIRONMENT, **given}
+        if "wrappers" not in given:  # The usual ones skip frames themselves.
+            asked = parse("env_args", given.get("env_args"), dict[str, Any])
+            usual["env_args"] = {"frameskip": 1, **asked}
+        return usual
+
+    @classmethod
+    def preset_for(cls, environment: Environment) -> Preset:
+        """The task's own preset, on top of the layers that suit its observations."""
+        task = "ALE" if is_atari(environment.name) else environment.task
+        steps, settings = cls.presets.get(task or "", DEFAULT_PRESET)
+        return Preset(steps, presets.layers_for_images(environment) | settings)
+
+    @classmethod
+    def adapt_preset(cls, preset: Given, asked: S, given: Given) -> Given:
+        # The user's own layers take the place of the preset's convolutions.
+        return {**preset, "cnn": ()} if asked.network else preset
+
+    def resolve(self, given: Given, preset: Given) -> RunConfig:
+        require_extra("learn", "jax", "optax")
+        config = replace(self.config, settings=self.resolve_settings(given))
+        if self.settings.network:
+            network = given.get("network", self.settings.network)
+            seeing = self.environment.observations, self.environment.is_image
+            with about_setting("network"):
+                config = replace(config, network=OwnNetwork.of(network, *seeing))
+        resolved = type(self)(config)
+        for image in resolved.architecture.images:
+            if not image.fits:
+                height, width, _ = image.shapes[0]
+                message = f"Images of {height}x{width} are too small for cnn. Give smaller kernels."
+                raise SettingError("cnn", message)
+        resolved.refuse_oversized()
+        return replace(config, warm_start=warm_start.for_gradients(config, resolved.architecture))
+
+    def memory_needs(self) -> Iterator[MemoryNeed]:
+        yield MemoryNeed(
+            f"A model of {self.model.size:,} parameters",
+            self.model.size * _BYTES_A_PARAMETER,
+            "Give smaller sizes for hidden.",
+        )
+        yield MemoryNeed("A batch", 8 * self.step_bytes * self.batch_steps, "Give it fewer steps.")
 
 
-def _with_returns_of(rollout: Rollout, state: LearnerState) -> LearnerState:
-    sums = rollout.discounted[rollout.steps.valid]
-    if not sums.size:
-        return state
-    return state._replace(returns=state.returns.merge(Moments.of(sums[:, None])))
+def constrain(settings: S, given: Given, key: str, nearest: int, rule: str) -> S:
+    """Move a default to the `nearest` value that keeps a rule, or refuse what the user gave."""
+    if key in given and getattr(settings, key) != nearest:
+        message = f"{key} cannot be {getattr(settings, key)}: it must be {rule}. Try {nearest}."
+        raise SettingError(key, message)
+    return structs.replace(settings, **{key: nearest})
+
+
+def _convolution(text: str) -> Convolution:
+    if not (sizes := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)):
+        raise SettingError(
+            "cnn", f"cnn cannot have {text!r}. Give CHANNELSxKERNELxSTRIDE, as in 32x8x4,64x4x2."
+        )
+    return Convolution(*map(int, sizes.groups()))
 
 
 def _tensor_name(path: Any) -> str:
     return f"learner.{jax.tree_util.keystr(path, simple=True, separator='.')}"
-
-
-def mean_metrics(reports: list[Metrics]) -> dict[str, Any]:
-    values: dict[str, list[float]] = {}
-    for metrics in reports:
-        for name, value in metrics.items():
-            values.setdefault(name, []).append(float(value))
-    means = {name: sum(each) / len(each) for name, each in values.items()}
-    # JSON has no infinity.
-    return {name: mean if np.isfinite(mean) else None for name, mean in means.items()}

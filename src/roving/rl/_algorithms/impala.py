@@ -7,21 +7,16 @@ corrects for that. The learner takes one step along the policy gradient for each
 from typing import TypeVar
 
 from roving.rl._algorithms.extra_loss import Rows
-from roving.rl._algorithms.game_presets import game_presets
-from roving.rl._algorithms.gradient import LearnerState, atari_preset
+from roving.rl._algorithms.gradient import LearnerState
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
-from roving.rl._algorithms.policy_gradient import (
-    PolicyGradient,
-    PolicyGradientSettings,
-    in_whole_rollouts,
-    locomotion_presets,
-)
+from roving.rl._algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
+from roving.rl._algorithms.presets import atari_preset, game_presets, locomotion_presets
 from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jax
 from roving.rl._math.returns import vtrace
 from roving.rl._policy.layers import Weights
-from roving.rl._settings import Batch, Count, Given, NotNegative, Positive
+from roving.rl._settings import Batch, Count, NotNegative, Positive
 
 
 class ImpalaSettings(PolicyGradientSettings, frozen=True, kw_only=True):
@@ -70,16 +65,15 @@ class VTraceAlgorithm(PolicyGradient[S]):
 
     @property
     def rollouts_per_batch(self) -> int:
-        return self.settings.batch_steps // (self.rollouts.steps * self.rollouts.envs)
+        return self.settings.batch_steps // self.batch_unit[0]
 
     @property
-    def iteration_steps(self) -> int:
-        return self.settings.iteration_steps
+    def batch_unit(self) -> tuple[int, str]:
+        return self.rollouts.steps * self.rollouts.envs, "rollout_steps times envs_per_worker"
 
     def advantages_and_targets(
         self, inputs: UpdateInputs, steps: RolloutArrays, values: Array, log_probs: Array
     ) -> tuple[Array, Array]:
-        """V-trace, from the present policy's `values` and `log_probs`. No gradient flows back."""
         values, log_ratios = jax.lax.stop_gradient((values, log_probs - steps.log_probs))
         return vtrace(
             self.scaled_rewards(steps.rewards, inputs),
@@ -91,11 +85,6 @@ class VTraceAlgorithm(PolicyGradient[S]):
             lambda_=self.settings.gae_lambda,
             max_importance=self.settings.max_importance,
         )
-
-    def resolve_settings(self, given: Given) -> S:
-        settings = super().resolve_settings(given)
-        unit = settings.rollout_steps * settings.envs_per_worker
-        return in_whole_rollouts(settings, given, unit, "rollout_steps times envs_per_worker")
 
 
 class Impala(VTraceAlgorithm[ImpalaSettings]):
@@ -121,15 +110,9 @@ class Impala(VTraceAlgorithm[ImpalaSettings]):
             advantages, targets = self.advantages_and_targets(inputs, steps, values, log_probs)
             if settings.normalize_advantages:
                 advantages = losses.standardised(advantages, steps.valid)
-            metrics = losses.means(
-                steps.valid,
-                policy_loss=losses.policy_gradient(log_probs, advantages),
-                value_loss=losses.squared_error(values[:-1], targets),
-                entropy=model.entropies(weights, outputs[:-1]),
-                kl_divergence=losses.divergence(log_probs - steps.log_probs),
-            )
             observations = steps.observations[:-1]
             grid = Rows(observations, steps.actions, outputs[:-1], values[:-1], steps.valid)
-            return self.total_loss(metrics, weights, inputs, grid)
+            own = losses.policy_gradient(log_probs, advantages)
+            return self.total_loss(weights, inputs, grid, own, targets, log_probs - steps.log_probs)
 
         return model.gradient_step(train_state, inputs, loss)

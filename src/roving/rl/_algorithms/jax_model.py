@@ -4,6 +4,7 @@ With several GPUs, each has a copy of the parameters and of the batch, and works
 the rows that go into any layer. `split` says so, and the compiler adds the sums across them.
 """
 
+import logging
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -15,12 +16,14 @@ import roving
 from roving import RovingError
 from roving._variables import DRIVER_SIZE, parse_size
 from roving.rl._collect.rollout import RolloutArrays
-from roving.rl._math.arrays import Array, jax, jnp, optax
+from roving.rl._math.arrays import Array, jax, jnp, optax, within
 from roving.rl._math.convolution import convolve, multiply, multiply_columns
 from roving.rl._policy import distributions
 from roving.rl._policy.layers import ArrayBackend, Layers, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
 from roving.rl._policy.own_network import OwnNetwork
+
+notices = logging.getLogger("roving.rl")
 
 Metrics = dict[str, Array]
 """Numbers to log, by name."""
@@ -175,9 +178,7 @@ class JaxModel:
     def _heads(self, weights: Weights, x: Array, features: Array) -> tuple[Array, Array]:
         outputs = self.layers.head(weights, features, x)
         if not self._model.shares_layers:
-            prefix = f"{VALUE}."
-            own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-            features = self.layers.features(own, x)
+            features = self.layers.features(within(weights, VALUE), x)
         return outputs, self.layers.dense(weights, VALUE, features)
 
 
@@ -210,6 +211,16 @@ def devices() -> list[Any]:
             "code, set JAX_PLATFORMS=cpu."
         )
     return found[:count]
+
+
+def announce_devices() -> None:
+    """Say where the learner is, unless that is the CPU of a machine with no GPU."""
+    if (own := devices())[0].platform != "cpu":
+        notices.info(f"The learner is on {len(own)} x {own[0].device_kind}.")
+    elif given_gpus():
+        notices.info("The learner is on the CPU, since JAX_PLATFORMS says so.")
+    elif os.path.exists("/dev/nvidiactl") and "JAX_PLATFORMS" not in os.environ:
+        notices.info("The learner is on the CPU. To use the GPU, install `jax[cuda12]`.")
 
 
 def split(arrays: Any) -> Any:

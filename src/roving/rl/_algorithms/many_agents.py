@@ -5,41 +5,40 @@ its own grid of each rollout. This module gives them their batches, and puts the
 and checkpoints together.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 from msgspec import structs
 
 from roving.rl._algorithms import policy_map
-from roving.rl._algorithms.gradient import LearnerState, mean_metrics
-from roving.rl._algorithms.jax_model import Metrics, devices, given_gpus
+from roving.rl._algorithms.actor_learner import ActorLearner, mean_metrics
+from roving.rl._algorithms.gradient import LearnerState
+from roving.rl._algorithms.jax_model import Metrics
 from roving.rl._algorithms.policy_gradient import PolicyGradient
 from roving.rl._algorithms.state_critic import with_state_critic
 from roving.rl._collect.actor_host import ActorConfig
-from roving.rl._collect.collectors import as_sent, make_collector, start_actors
-from roving.rl._collect.evaluation import summarise_returns
+from roving.rl._collect.collectors import as_sent
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.games_actor import Lineup, Matchmaker, Seating
 from roving.rl._collect.games_evaluator import needs_copies
 from roving.rl._collect.rollout import side_by_side
-from roving.rl._collect.workers import Workers
 from roving.rl._envs.agents import Agents
-from roving.rl._envs.batch import EnvCall
+from roving.rl._math.arrays import within
 from roving.rl._policy.layers import Architecture
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import BoxActions, images_in
 from roving.rl._policy.team import Member, Team
 from roving.rl._policy_files import SavedPolicy, latest_in
 from roving.rl._settings import FROZEN, Given
-from roving.rl._training.algorithm import Algorithm, Evaluation, Iteration, MemoryNeed, RunConfig
+from roving.rl._training.algorithm import Iteration, MemoryNeed, RunConfig
 from roving.runs import Checkpoint
 from roving.settings import SettingError
 
-_FEWEST_REPORTED_EPISODES = 10
+# Below this correlation of their returns in random play, two agents count as rivals.
+_RIVALRY = -0.5
 _PREFIX = "learners"
 
 
@@ -59,7 +58,7 @@ class Resolved(NamedTuple):
     fixed: Mapping[str, Member]
 
 
-class ManyAgents(Algorithm[Any, AgentsState]):
+class ManyAgents(ActorLearner[Any, AgentsState]):
     """Runs the configuration's algorithm on an environment of several agents."""
 
     def __init__(self, config: RunConfig) -> None:
@@ -117,9 +116,16 @@ class ManyAgents(Algorithm[Any, AgentsState]):
     def keeps_latest(self) -> bool:
         known, policies = self._known, self.map.policies
         learnt = [agent for agent, name in enumerate(policies) if name in self.map.learnt]
+        if self.settings.self_play:  # Its ratings say which is best.
+            return False
         if known.is_zero_sum and len(learnt) == len(policies):  # Their mean return never moves.
-            return not self.settings.self_play
-        return len(self.map.learnt) > 1 and not known.share_a_reward(learnt)
+            return True
+        if len(self.map.learnt) > 1:
+            return not known.share_a_reward(learnt)
+        # One policy's mean return is its skill, unless it earns some of that from itself.
+        returns = np.array(known.random_returns)[:, learnt]
+        varying = returns[:, returns.std(axis=0) > 1e-9]
+        return varying.shape[1] > 1 and bool(np.corrcoef(varying.T).min() < _RIVALRY)
 
     def adjust(self, steps: int) -> None:
         super().adjust(steps)
@@ -223,23 +229,13 @@ class ManyAgents(Algorithm[Any, AgentsState]):
             shared.append({"policy_lag": lineup.version - rollout.version, "queue_depth": depth})
         collector.publish(self._lineup_of(state))
 
-        finished = [episode for episode in episodes if not episode.failure]
-        self._recent += finished
-        recent, metrics = max(finished, list(self._recent), key=len), mean_metrics(shared)
+        metrics = mean_metrics(shared)
         for name, learnt_state in state.learners.items():
             prefix = f"{name}/" if len(self.learners) > 1 else ""
             updates = int(learnt_state.train_state.adam.count)
             own_metrics = {"updates": updates, **mean_metrics(reports[name])}
             metrics |= {prefix + key: value for key, value in own_metrics.items()}
-        metrics |= _by_policy("return_mean", recent)
-        evaluated = None
-        if evaluation and self._is_team:
-            policy = self.policy(state)
-            evaluated = Evaluation(policy, iteration, self.evaluate(policy, evaluation))
-            metrics |= _by_policy("eval_return_mean", evaluated.episodes)
-        lost_share = (len(episodes) - len(finished)) / (len(episodes) + first.rollouts.envs)
-        steps = _steps(state) - before
-        return Iteration(state, steps, episodes, recent, lost_share, metrics, evaluated)
+        return self._finished(state, _steps(state) - before, episodes, first.rollouts.envs, metrics)
 
     def _lineup_of(self, state: AgentsState) -> Lineup:
         """What the actors play with. It is made anew only when it has changed."""
@@ -258,13 +254,9 @@ class ManyAgents(Algorithm[Any, AgentsState]):
     def _sent_fixed(self) -> Mapping[str, Member]:
         return self._workers.share(self._fixed) if self._fixed else {}
 
-    @property
-    def _is_team(self) -> bool:
-        return bool(self.settings.policies)
-
     def policy(self, state: AgentsState) -> Policy:
         learnt = {name: each.policy(state.learners[name]) for name, each in self.learners.items()}
-        if not self._is_team:
+        if not self.settings.policies:
             return learnt[policy_map.SHARED]
         agents = dict(zip(self._known.names, self.map.policies, strict=True))
         return Team({**learnt, **self._fixed}, agents, self.map.learnt)
@@ -274,9 +266,6 @@ class ManyAgents(Algorithm[Any, AgentsState]):
             return super().restored(policy)
         learnt = {name: each.restored(policy[name]) for name, each in self.learners.items()}
         return policy.with_members({**learnt, **self._fixed})
-
-    def evaluate(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
-        return self._collector.play(policy, specs)
 
     def to_checkpoint(self, state: AgentsState) -> Checkpoint:
         saved = {
@@ -292,13 +281,9 @@ class ManyAgents(Algorithm[Any, AgentsState]):
     def from_checkpoint(self, checkpoint: Checkpoint) -> AgentsState:
         policy, states = latest_in(checkpoint).policy, {}
         for name, learner in self.learners.items():
-            prefix, own = f"{_PREFIX}.{name}.", policy[name] if isinstance(policy, Team) else policy
+            own = policy[name] if isinstance(policy, Team) else policy
             saved = SavedPolicy(own, self.env_spec, checkpoint.facts["iteration"]).to_checkpoint()
-            tensors = {
-                key.removeprefix(prefix): tensor
-                for key, tensor in checkpoint.tensors.items()
-                if key.startswith(prefix)
-            }
+            tensors = within(checkpoint.tensors, f"{_PREFIX}.{name}")
             facts = {**checkpoint.facts[_PREFIX][name], "steps": checkpoint.facts["steps"]}
             states[name] = learner.from_checkpoint(
                 Checkpoint({**saved.tensors, **tensors}, {**saved.facts, **facts})
@@ -311,13 +296,6 @@ class ManyAgents(Algorithm[Any, AgentsState]):
             }
         return AgentsState(states)
 
-    # Workers.
-
-    def start_workers(self, check_stop: Callable[[], None]) -> Workers:
-        if given_gpus():
-            devices()  # It may refuse, and workers may be long in coming.
-        return start_actors(self._actors, self.config.workers, self.config.min_workers, check_stop)
-
     @property
     def _actors(self) -> ActorConfig:
         seating = Seating(
@@ -327,23 +305,6 @@ class ManyAgents(Algorithm[Any, AgentsState]):
             may_be_fast=not any(map(needs_copies, self._fixed.values())),
         )
         return self._first._actors._replace(seating=seating)
-
-    @contextmanager
-    def connect(self, workers: Workers, check_stop: Callable[[], None]) -> Iterator[None]:
-        collector = make_collector(self._actors, workers, self.stall_seconds)
-        with super().connect(workers, check_stop), closing(collector):
-            self._collector = collector
-            self._recent: deque[Episode] = deque(maxlen=_FEWEST_REPORTED_EPISODES)
-            for learner in self.learners.values():
-                learner.attach(collector, quietly=learner is not self._first)
-            yield
-
-    def call_environments(self, call: EnvCall) -> None:
-        self._collector.call(call)
-
-    @property
-    def stall_seconds(self) -> float:
-        return float(self.config.options.stall_seconds)
 
 
 def _idle_settings(learner: PolicyGradient[Any]) -> dict[str, Any]:
@@ -362,8 +323,3 @@ def _steps(state: AgentsState) -> int:
 
 def _is_from_a_run(label: str) -> bool:
     return label.startswith(FROZEN) and not label.startswith(f"{FROZEN}policy#")
-
-
-def _by_policy(metric: str, episodes: Sequence[Episode]) -> dict[str, float]:
-    returns = summarise_returns(episodes)
-    return {f"{name}/{metric}": mean for name, mean in returns.policies.items()} if returns else {}

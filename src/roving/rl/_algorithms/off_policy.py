@@ -108,10 +108,6 @@ class OffPolicy(GradientAlgorithm[S]):
         """Whether there are enough steps to learn from."""
         return replay.size >= (1 if replay.is_full else self.settings.warmup_steps)
 
-    @property
-    def iteration_steps(self) -> int:
-        return self.settings.iteration_steps
-
     def resolve_settings(self, given: Given) -> S:
         settings = super().resolve_settings(given)
         most = min(settings.n_step, settings.rollout_steps)

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from roving.rl._algorithms.evolution import ANT, EvolutionAlgorithm, EvolutionSettings, Optimizer
+from roving.rl._algorithms.evolution import EvolutionAlgorithm
+from roving.rl._algorithms.evolution_search import EvolutionSettings, Optimizer
+from roving.rl._algorithms.presets import ANT
 from roving.rl._math.arrays import Vector
 from roving.rl._math.search import Scalars, SearchState, pgpe_mean_gradient, pgpe_sigma_gradient
 from roving.rl._settings import Count, Fraction, Given, NotNegative, Positive, Preset

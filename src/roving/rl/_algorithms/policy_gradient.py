@@ -1,7 +1,7 @@
 """What `ppo`, `impala` and `appo` share: a stochastic policy, a value function, and settings."""
 
-import math
 import pkgutil
+from abc import abstractmethod
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -17,30 +17,19 @@ from roving.rl._algorithms.gradient import (
     constrain,
 )
 from roving.rl._algorithms.jax_model import Metrics, UpdateInputs
+from roving.rl._collect.rollout import RolloutArrays
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array
 from roving.rl._policy.layers import Weights
 from roving.rl._policy.model import Model
 from roving.rl._policy.spaces import BoxActions, ScaledActions
-from roving.rl._settings import Count, Given, NotNegative, Positive, Preset, Share
+from roving.rl._settings import Count, Given, NotNegative, Positive, Share
 from roving.rl._training.algorithm import Algorithm, RunConfig
 from roving.settings import SettingError, refuse_idle
 
 _FOR_AGENTS = "roving.rl._algorithms.many_agents:ManyAgents"
 _FOR_SELF_PLAY = "roving.rl._league.self_play:SelfPlay"
 _LARGEST_SCALED_REWARD = 10.0
-# Noise as wide as the actions teaches a cheetah to slide on its back, and an ant to stand still.
-_LOCOMOTION: dict[str, Given] = {
-    "Ant": {"action_std": 0.25, "gamma": 0.98, "gae_lambda": 0.8, "observation_min_std": 0.5},
-    "HalfCheetah": {"action_std": 0.4, "gamma": 0.98, "gae_lambda": 0.9},
-    "Hopper": {"action_std": 0.5},
-    # Their actions lie within 0.4 of 0.
-    "Humanoid": {"action_std": 0.4, "gamma": 0.98, "gae_lambda": 0.9},
-    "HumanoidStandup": {"action_std": 0.4, "gamma": 0.98, "gae_lambda": 0.9},
-    # A stroke pays only after hundreds of steps.
-    "Swimmer": {"gamma": 0.9999, "gae_lambda": 0.98},
-    "Walker2d": {"action_std": 0.5},
-}
 
 
 class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
@@ -80,12 +69,6 @@ class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
     """In self-play, a training game opens with up to this many random moves."""
 
 
-def locomotion_presets(steps: float, **settings: Any) -> dict[str, Preset]:
-    """The presets for MuJoCo's locomotion tasks: an algorithm's settings, and each task's own."""
-    shared = {"anneal_steps": int(steps), "entropy_weight": 0, **settings}
-    return {task: Preset.of(steps, **shared, **own) for task, own in _LOCOMOTION.items()}
-
-
 S = TypeVar("S", bound=PolicyGradientSettings)
 
 
@@ -114,8 +97,15 @@ class PolicyGradient(GradientAlgorithm[S]):
         return Model(architecture, shares_layers=self.settings.share_layers)
 
     @property
-    def initial_action_std(self) -> float | None:
-        return self.settings.action_std
+    @abstractmethod
+    def batch_unit(self) -> tuple[int, str]:
+        """The number that `batch_steps` must be a multiple of, and its name."""
+
+    @abstractmethod
+    def advantages_and_targets(
+        self, inputs: UpdateInputs, steps: RolloutArrays, values: Array, log_probs: Array
+    ) -> tuple[Array, Array]:
+        """Estimate them from the learner's `values` and `log_probs`. No gradient flows back."""
 
     def update_inputs(self, state: LearnerState) -> UpdateInputs:
         std = (state.returns.squared_deviations[0] / max(state.returns.samples, 1)) ** 0.5
@@ -130,9 +120,22 @@ class PolicyGradient(GradientAlgorithm[S]):
         return (rewards * inputs.reward_scale).clip(-_LARGEST_SCALED_REWARD, _LARGEST_SCALED_REWARD)
 
     def total_loss(
-        self, means: Metrics, weights: Weights, inputs: UpdateInputs, grid: Rows
+        self,
+        weights: Weights,
+        inputs: UpdateInputs,
+        grid: Rows,
+        policy_losses: Array,
+        targets: Array,
+        log_ratios: Array,
     ) -> tuple[Array, Metrics]:
-        """Weigh the terms of the loss, and add the user's. `grid` has the shape (T, N, ...)."""
+        """Add the other terms, and the user's, to the policy's loss. All have shape (T, N, ...)."""
+        means = losses.means(
+            grid.valid,
+            policy_loss=policy_losses,
+            value_loss=losses.squared_error(grid.values, targets),
+            entropy=self.jax_model.entropies(weights, grid.outputs),
+            kl_divergence=losses.divergence(log_ratios),
+        )
         loss = losses.total(means, self.settings.value_weight, self.settings.entropy_weight)
         rows = Rows(*(x.reshape(-1, *x.shape[2:]) for x in grid if x is not None))
         return self.with_extra_loss(loss, means, weights, inputs, rows)
@@ -155,7 +158,9 @@ class PolicyGradient(GradientAlgorithm[S]):
             if "share_layers" in given and not settings.share_layers:
                 raise SettingError("share_layers", "An LSTM is always shared. Drop share_layers.")
             settings = replace(settings, share_layers=True)
-        return settings
+        unit, name = self.batch_unit
+        nearest = max(round(settings.batch_steps / unit), 1) * unit
+        return constrain(settings, given, "batch_steps", nearest, f"a multiple of {name}, {unit}")
 
 
 def _plays_itself(config: RunConfig) -> bool:
@@ -172,21 +177,3 @@ def _plays_itself(config: RunConfig) -> bool:
             "self_play=true if one wins when the other loses, and otherwise self_play=false.",
         )
     return agents.is_zero_sum
-
-
-def in_whole_rollouts(settings: S, given: Given, unit: int, unit_name: str) -> S:
-    """Make `batch_steps` a multiple of `unit`."""
-    nearest = max(round(settings.batch_steps / unit), 1) * unit
-    return constrain(settings, given, "batch_steps", nearest, f"a multiple of {unit_name}, {unit}")
-
-
-def in_whole_minibatches(settings: S, given: Given, wanted: int, rollout_steps: int) -> S:
-    """Make `minibatch_size` the divisor of the batch that is nearest to `wanted`."""
-    batch, unit = settings.batch_steps, rollout_steps if settings.lstm else 1
-    small = [size for size in range(1, math.isqrt(batch) + 1) if batch % size == 0]
-    sizes = [size for each in small for size in (each, batch // each) if size % unit == 0]
-    nearest = min(sizes, key=lambda size: abs(math.log(size / wanted)))
-    rule = f"a divisor of batch_steps, {batch}"
-    if settings.lstm:
-        rule += f", and with an LSTM a multiple of each environment's {unit} steps"
-    return constrain(settings, given, "minibatch_size", nearest, rule)

@@ -5,23 +5,18 @@ their advantages with GAE, and goes over them several times in minibatches, whil
 keeps the policy near the one that acted. An iteration is one such batch.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from roving.rl._algorithms.extra_loss import Rows
-from roving.rl._algorithms.game_presets import game_presets
-from roving.rl._algorithms.gradient import LearnerState, atari_preset
+from roving.rl._algorithms.gradient import LearnerState, constrain
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
-from roving.rl._algorithms.policy_gradient import (
-    PolicyGradient,
-    PolicyGradientSettings,
-    in_whole_minibatches,
-    in_whole_rollouts,
-    locomotion_presets,
-)
+from roving.rl._algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
+from roving.rl._algorithms.presets import atari_preset, game_presets, locomotion_presets
 from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jax, jnp
@@ -100,66 +95,7 @@ PRESETS = {
 }
 
 
-class Ppo(PolicyGradient[PpoSettings]):
-    """Proximal Policy Optimization: all actors act, and then wait for the update."""
-
-    Settings = PpoSettings
-    presets = PRESETS
-    adjustable = (*PolicyGradient.adjustable, "clip", "target_kl")
-
-    @classmethod
-    def rollout_spec(cls, settings: PpoSettings) -> RolloutSpec:
-        steps = settings.batch_steps // settings.envs
-        return RolloutSpec(steps, settings.envs, settings.gamma, settings.reward_clip)
-
-    @property
-    def iteration_steps(self) -> int:
-        return self.settings.iteration_steps or self.batch_steps
-
-    def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
-        return learn_in_epochs(self, state, rollout)
-
-    def update(
-        self,
-        train_state: TrainState,
-        inputs: UpdateInputs,
-        steps: RolloutArrays,
-        minibatches: Array,
-    ) -> tuple[TrainState, Metrics]:
-        settings, model, sequences = self.settings, self.jax_model, Sequences.of(steps)
-        _, values = model.unroll(model.weights(train_state.parameters), inputs, sequences)
-        rewards = self.scaled_rewards(steps.rewards, inputs)
-        advantages, targets = gae(
-            rewards, values, steps.terminated, steps.valid, settings.gamma, settings.gae_lambda
-        )
-        samples = Samples(
-            sequences.but_last(), steps.actions, steps.log_probs, advantages, targets, steps.valid
-        )
-        return clipped_epochs(self, train_state, inputs, samples, minibatches)
-
-    def resolve_settings(self, given: Given) -> PpoSettings:
-        settings = super().resolve_settings(given)
-        settings = in_whole_rollouts(settings, given, settings.envs, "envs")
-        steps = self.rollout_spec(settings).steps
-        return in_whole_minibatches(settings, given, settings.minibatch_size, steps)
-
-    def memory_needs(self) -> Iterator[MemoryNeed]:
-        yield from super().memory_needs()
-        yield shuffling_need(self.settings.epochs, self.batch_steps)
-
-
-class EpochSettings(Protocol):
-    """The settings that `shuffle` reads. APPO has them too."""
-
-    @property
-    def epochs(self) -> int: ...
-    @property
-    def minibatch_size(self) -> int: ...
-    @property
-    def lstm(self) -> int | None: ...
-
-
-class Samples(NamedTuple):
+class _Samples(NamedTuple):
     """A batch with its advantages. Each array has the shape (T, N, ...)."""
 
     sequences: Sequences
@@ -171,63 +107,103 @@ class Samples(NamedTuple):
     valid: Array
 
 
-def learn_in_epochs(
-    algorithm: PolicyGradient[Any], state: LearnerState, rollout: Rollout
-) -> tuple[LearnerState, Metrics]:
-    """Give a batch to the algorithm's update, with the minibatches of all its epochs."""
-    inputs, steps = algorithm.update_inputs(state), rollout.steps
-    minibatches = shuffle(algorithm.settings, algorithm.config.seed, state.version, steps)
-    train_state, metrics = algorithm.jitted_update(state.train_state, inputs, steps, minibatches)
-    metrics["learning_rate"] = inputs.learning_rate
-    return state._replace(train_state=train_state), metrics
+class ClippedEpochs(PolicyGradient[Any]):
+    """PPO's update, which APPO shares: several passes over a batch, with a clipped ratio."""
 
+    adjustable = (*PolicyGradient.adjustable, "clip", "target_kl")
 
-def shuffle(settings: EpochSettings, seed: int, version: int, steps: RolloutArrays) -> Array:
-    """Draw minibatches, as indices of shape (epochs, minibatches, size).
+    def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
+        inputs, steps = self.update_inputs(state), rollout.steps
+        minibatches = self.shuffle(state.version, *steps.valid.shape)
+        train_state, metrics = self.jitted_update(state.train_state, inputs, steps, minibatches)
+        metrics["learning_rate"] = inputs.learning_rate
+        return state._replace(train_state=train_state), metrics
 
-    They index steps, or with an LSTM whole columns.
-    """
-    rng, total = generator(seed, Stream.MINIBATCHES, version), steps.valid.size
-    count = steps.valid.shape[1] if settings.lstm else total
-    permutations = [rng.permutation(count) for _ in range(settings.epochs)]
-    return np.reshape(permutations, (settings.epochs, total // settings.minibatch_size, -1)).astype(
-        "i4"
-    )
+    def shuffle(self, version: int, rows: int, columns: int) -> Array:
+        """Draw minibatches, as rows of indices of steps, or with an LSTM of whole columns."""
+        settings, rng = self.settings, generator(self.config.seed, Stream.MINIBATCHES, version)
+        count = columns if settings.lstm else rows * columns
+        epochs = np.array([rng.permutation(count) for _ in range(settings.epochs)], np.int32)
+        return epochs.reshape(settings.epochs * (rows * columns // settings.minibatch_size), -1)
 
+    def update(
+        self, train_state: TrainState, inputs: UpdateInputs, steps: RolloutArrays, indices: Array
+    ) -> tuple[TrainState, Metrics]:
+        samples = self._samples(self.jax_model.weights(train_state.parameters), inputs, steps)
 
-def shuffling_need(epochs: int, batch_steps: int) -> MemoryNeed:
-    """The memory that `shuffle` takes."""
-    return MemoryNeed("An update", 24 * epochs * batch_steps, "Lower epochs.")
+        def step(train_state: TrainState, columns: Array) -> tuple[TrainState, Metrics]:
+            chosen = jax.tree.map(lambda x: x.take(columns, axis=1, mode="clip"), samples)
+            loss = partial(self._loss, inputs, chosen)
+            return self.jax_model.gradient_step(train_state, inputs, loss)
 
+        if self.settings.target_kl is not None:
+            return _while_near(_KL_ALLOWANCE * self.settings.target_kl, step, train_state, indices)
+        train_state, metrics = jax.lax.scan(step, train_state, indices)
+        return train_state, {name: values.mean() for name, values in metrics.items()}
 
-def clipped_epochs(
-    algorithm: PolicyGradient[Any],
-    train_state: TrainState,
-    inputs: UpdateInputs,
-    samples: Samples,
-    minibatches: Array,
-) -> tuple[TrainState, Metrics]:
-    """Take a gradient step on the clipped loss for each of `minibatches` in turn."""
-    model, settings = algorithm.jax_model, algorithm.settings
-    if settings.normalize_advantages:
-        samples = samples._replace(
-            advantages=losses.standardised(samples.advantages, samples.valid)
-        )
-    if not settings.lstm:
+    def _samples(self, weights: Weights, inputs: UpdateInputs, steps: RolloutArrays) -> Any:
+        model, sequences, log_probs = self.jax_model, Sequences.of(steps), steps.log_probs
+        outputs, values = model.unroll(weights, inputs, sequences)
+        if not self.rollouts.is_synchronous:  # The actors' lag must not use up the clip.
+            log_probs = model.log_probs(weights, outputs[:-1], steps.actions)
+        advantages, targets = self.advantages_and_targets(inputs, steps, values, log_probs)
+        if self.settings.normalize_advantages:
+            advantages = losses.standardised(advantages, steps.valid)
+        rest = steps.actions, log_probs, advantages, targets, steps.valid
+        if self.settings.lstm:
+            return _Samples(sequences.but_last(), *rest)
         # Each step becomes a column of its own.
-        count = samples.valid.size
-        samples = samples._replace(sequences=samples.sequences._replace(lstm_state=None))
-        samples = jax.tree.map(lambda x: x.reshape(1, count, *x.shape[2:]), samples)
+        samples = _Samples(sequences.but_last()._replace(lstm_state=None), *rest)
+        return jax.tree.map(lambda x: x.reshape(1, steps.valid.size, *x.shape[2:]), samples)
 
-    def minibatch(train_state: TrainState, columns: Array) -> tuple[TrainState, Metrics]:
-        chosen = jax.tree.map(lambda x: x.take(columns, axis=1, mode="clip"), samples)
-        return model.gradient_step(train_state, inputs, partial(_loss, algorithm, inputs, chosen))
+    def _loss(
+        self, inputs: UpdateInputs, samples: _Samples, weights: Weights
+    ) -> tuple[Array, Metrics]:
+        outputs, values = self.jax_model.unroll(weights, inputs, samples.sequences)
+        log_ratios = self.jax_model.log_probs(weights, outputs, samples.actions) - samples.log_probs
+        own = losses.clipped_surrogate(log_ratios, samples.advantages, self.settings.clip)
+        grid = Rows(samples.sequences.observations, samples.actions, outputs, values, samples.valid)
+        return self.total_loss(weights, inputs, grid, own, samples.targets, log_ratios)
 
-    minibatches = minibatches.reshape(-1, minibatches.shape[-1])
-    if settings.target_kl is not None:
-        return _while_near(_KL_ALLOWANCE * settings.target_kl, minibatch, train_state, minibatches)
-    train_state, metrics = jax.lax.scan(minibatch, train_state, minibatches)
-    return train_state, {name: values.mean() for name, values in metrics.items()}
+    def resolve_settings(self, given: Given) -> Any:
+        """Make `minibatch_size` the nearest divisor of the batch."""
+        settings = super().resolve_settings(given)
+        batch = settings.batch_steps
+        unit = self.rollout_spec(settings).steps if settings.lstm else 1
+        small = [size for size in range(1, math.isqrt(batch) + 1) if batch % size == 0]
+        sizes = [size for each in small for size in (each, batch // each) if size % unit == 0]
+        nearest = min(sizes, key=lambda size: abs(math.log(size / settings.minibatch_size)))
+        rule = f"a divisor of batch_steps, {batch}"
+        if settings.lstm:
+            rule += f", and with an LSTM a multiple of each environment's {unit} steps"
+        return constrain(settings, given, "minibatch_size", nearest, rule)
+
+    def memory_needs(self) -> Iterator[MemoryNeed]:
+        yield from super().memory_needs()
+        yield MemoryNeed("An update", 24 * self.settings.epochs * self.batch_steps, "Lower epochs.")
+
+
+class Ppo(ClippedEpochs):
+    """Proximal Policy Optimization: all actors act, and then wait for the update."""
+
+    Settings = PpoSettings
+    presets = PRESETS
+    settings: PpoSettings
+
+    @classmethod
+    def rollout_spec(cls, settings: PpoSettings) -> RolloutSpec:
+        steps = settings.batch_steps // settings.envs
+        return RolloutSpec(steps, settings.envs, settings.gamma, settings.reward_clip)
+
+    @property
+    def batch_unit(self) -> tuple[int, str]:
+        return self.settings.envs, "envs"
+
+    def advantages_and_targets(
+        self, inputs: UpdateInputs, steps: RolloutArrays, values: Array, log_probs: Array
+    ) -> tuple[Array, Array]:
+        rewards, gamma = self.scaled_rewards(steps.rewards, inputs), self.settings.gamma
+        return gae(rewards, values, steps.terminated, steps.valid, gamma, self.settings.gae_lambda)
 
 
 def _while_near(
@@ -253,20 +229,3 @@ def _while_near(
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, train_state, minibatches[0])[1])
     train_state, sums, tried, _ = jax.lax.while_loop(go_on, try_next, (train_state, zeros, 0, True))
     return train_state, {name: total / tried for name, total in sums.items()}
-
-
-def _loss(
-    algorithm: PolicyGradient[Any], inputs: UpdateInputs, samples: Samples, weights: Weights
-) -> tuple[Array, Metrics]:
-    model, settings = algorithm.jax_model, algorithm.settings
-    outputs, values = model.unroll(weights, inputs, samples.sequences)
-    log_ratios = model.log_probs(weights, outputs, samples.actions) - samples.log_probs
-    metrics = losses.means(
-        samples.valid,
-        policy_loss=losses.clipped_surrogate(log_ratios, samples.advantages, settings.clip),
-        value_loss=losses.squared_error(values, samples.targets),
-        entropy=model.entropies(weights, outputs),
-        kl_divergence=losses.divergence(log_ratios),
-    )
-    grid = Rows(samples.sequences.observations, samples.actions, outputs, values, samples.valid)
-    return algorithm.total_loss(metrics, weights, inputs, grid)

@@ -23,7 +23,7 @@ from roving.rl._algorithms.jax_model import JAX, JaxModel, Metrics, TrainState, 
 from roving.rl._algorithms.off_policy import OffPolicy, OffPolicySettings
 from roving.rl._collect.replay import Transitions
 from roving.rl._collect.rollout import Rollout, RolloutSpec
-from roving.rl._math.arrays import Array, Vector, jax, jnp
+from roving.rl._math.arrays import Array, Vector, jax, jnp, within
 from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy import distributions
 from roving.rl._policy.layers import Architecture, Layers, Shapes, Weights
@@ -51,7 +51,7 @@ from roving.settings import SettingError, refuse_idle
 _LOG_TEMPERATURE = "log_temperature"
 # Many environments give the limits of float32 for a number that has no bound.
 _NO_BOUND = 1e30
-_TWINS = "first.", "second."
+_TWINS = "first", "second"
 # One compiled call makes as many updates as have their minibatches in this.
 _BYTES_A_CALL = 32 << 20
 
@@ -184,11 +184,11 @@ class Critics(Model):
     def shapes(self) -> Shapes:
         head = f"{self.encoder.head}."
         shapes = {k: v for k, v in self.encoder.shapes.items() if not k.startswith(head)}
-        return shapes | {name + k: v for name in _TWINS for k, v in self.twin.shapes.items()}
+        return shapes | {f"{name}.{k}": v for name in _TWINS for k, v in self.twin.shapes.items()}
 
     def initial_parameters(self, rng: np.random.Generator, action_std: float | None) -> Vector:
         drawn: dict[str, Array] = {}
-        for prefix, architecture in (("", self.encoder), *((name, self.twin) for name in _TWINS)):
+        for prefix, architecture in (("", self.encoder), *((f"{k}.", self.twin) for k in _TWINS)):
             model = Model(architecture, shares_layers=True)
             weights = model.weights(model.initial_parameters(rng, None))
             drawn |= {prefix + name: values for name, values in weights.items()}
@@ -197,11 +197,8 @@ class Critics(Model):
     def values(self, weights: Weights, x: Array, actions: Array) -> Array:
         """Both critics' values, (2, B), of normalised observations and actions from -1 to 1."""
         x = jnp.concatenate([Layers(self.encoder, JAX).features(weights, x), actions], axis=1)
-        layers, values = Layers(self.twin, JAX), []
-        for prefix in _TWINS:
-            own = {name: weights[prefix + name] for name in self.twin.shapes}
-            values.append(layers.outputs(own, x, None)[0][:, 0])
-        return jnp.stack(values)
+        outputs = Layers(self.twin, JAX).outputs
+        return jnp.stack([outputs(within(weights, name), x, None)[0][:, 0] for name in _TWINS])
 
 
 class Networks(NamedTuple):
@@ -243,7 +240,7 @@ class Sac(OffPolicy[SacSettings]):
     def critics(self) -> Critics:
         return Critics(self.architecture, shares_layers=True)
 
-    @property
+    @cached_property
     def jax_critics(self) -> JaxModel:
         return JaxModel(self.critics, self.settings.max_gradient_norm, self.settings.adam_epsilon)
 

@@ -25,8 +25,8 @@ from roving.rl._algorithms.jax_model import (
     UpdateInputs,
 )
 from roving.rl._algorithms.policy_gradient import PolicyGradient
-from roving.rl._collect.rollout import Rollout, RolloutSource
-from roving.rl._math.arrays import Array, jnp
+from roving.rl._collect.rollout import Rollout
+from roving.rl._math.arrays import Array, jnp, within
 from roving.rl._math.moments import Moments
 from roving.rl._policy.layers import Architecture, Layers, Shapes, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
@@ -73,10 +73,9 @@ class _StateJaxModel(JaxModel):
         rows, size = sequences.observations, self.architecture.observations.size
         own = sequences._replace(observations=rows[..., :size])
         outputs, _ = super().unroll(weights, _without_state(inputs, size), own)
-        critic, prefix = Layers(self._model.critic, JAX), f"{VALUE}."
+        critic = Layers(self._model.critic, JAX)
         x = critic.normalise(rows.reshape(-1, rows.shape[-1]), inputs.mean, inputs.scale)
-        layers = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-        values = critic.dense(weights, VALUE, critic.features(layers, x))
+        values = critic.dense(weights, VALUE, critic.features(within(weights, VALUE), x))
         return outputs, values.reshape(rows.shape[:-1])
 
     def _heads(self, weights: Weights, x: Array, features: Array) -> tuple[Array, Array]:
@@ -97,12 +96,10 @@ class _StateCritic(PolicyGradient[Any]):
     def model(self) -> Model:
         return StateModel(super().model.architecture, True, self.state_size)
 
-    def attach(self, collector: RolloutSource, *, quietly: bool = False) -> None:
-        super().attach(collector, quietly=quietly)
+    @cached_property
+    def jax_model(self) -> JaxModel:
         settings = self.settings
-        self.jax_model = _StateJaxModel(
-            self.model, settings.max_gradient_norm, settings.adam_epsilon
-        )
+        return _StateJaxModel(self.model, settings.max_gradient_norm, settings.adam_epsilon)
 
     def initial_extra(self, train_state: TrainState) -> Mapping[str, Any]:
         return {**super().initial_extra(train_state), **_as_extra(Moments.empty(self.state_size))}

@@ -22,6 +22,8 @@ from roving.rl._policy.layers import Architecture, Layer, Shapes
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import seen
 from roving.rl._policy_files import load_start
+from roving.rl._settings import about_setting
+from roving.rl._training.algorithm import Algorithm, RunConfig
 from roving.runs import notice
 
 # The statistics count as this many observations, so that the first iteration cannot upset them.
@@ -35,26 +37,65 @@ _LEFT_OUT_OF_V5 = {
 }
 
 
-def as_moments(mean: Any, std: Any) -> Moments:
+def for_gradients(config: RunConfig, architecture: Architecture) -> Policy | None:
+    """Read the policy that `init_from` names, which must have the layers of `architecture`."""
+    if (path := config.starts_from) is None:
+        return None
+    env, settings, where = config.environment, config.settings, f"The policy in {path}"
+    with about_setting("init_from"):
+        policy = load_start(path, env.observations, env.actions, env.agent)
+        refuse_other_layers(policy, architecture, where)
+        _refuse_other_activation(path, policy.architecture.activation, architecture)
+        if env.is_image and not settings.normalize:
+            raise UsageError(f"{where} divides its pixels by 255. Set normalize=true.")
+        # Convolutions, or the user's own layers, may fit observations of several sizes.
+        if not env.is_image and (size := policy.observation_mean.size) != env.observations.size:
+            raise UsageError(
+                f"{where} normalises {size} numbers, and this run observes "
+                f"{env.observations.size}. Use the environment that it was trained with."
+            )
+    if config.network and config.network.differs_from(policy.architecture.network):
+        _warn_of_change(path, "network to the one that it had, as it was then")
+    _warn_of_clip(path, policy.architecture, architecture)
+    if settings.normalize and not env.is_image:
+        _warn_of_min_std(path, moments_in(policy), settings.observation_min_std)
+    return policy
+
+
+def for_evolution(algorithm: Algorithm[Any, Any]) -> tuple[Vector, Moments] | None:
+    """Make the first parameters and statistics from the MLP that `init_from` names."""
+    if (path := algorithm.config.starts_from) is None:
+        return None
+    with about_setting("init_from"):
+        if not algorithm.config.trains_here:  # The new policy may be too large for this machine.
+            _read_mlp(path, algorithm.architecture)
+            return None
+        parameters, moments = grow_mlp(path, algorithm.architecture, algorithm.initial_parameters())
+    _warn_of_min_std(path, moments, algorithm.settings.observation_min_std)
+    return parameters, moments
+
+
+def moments_in(policy: Policy) -> Moments:
     """Turn a saved policy's normaliser into running statistics."""
+    return _as_moments(policy.observation_mean, 1 / policy.observation_scale)
+
+
+def _as_moments(mean: Any, std: Any) -> Moments:
     return Moments(_SAMPLES, mean.astype(np.float64), np.square(std, dtype=np.float64) * _SAMPLES)
 
 
-def warn_of_min_std(path: str, moments: Moments, min_std: float) -> None:
-    """Warn if this run's `observation_min_std` would change the saved normaliser."""
+def _warn_of_min_std(path: str, moments: Moments, min_std: float) -> None:
     std = np.sqrt(moments.squared_deviations / moments.samples)
     if (least := std[std > 0].min(initial=np.inf)) < 0.999 * min_std:
-        warn_of_change(path, f"observation_min_std={least:.3g}")
+        _warn_of_change(path, f"observation_min_std={least:.3g}")
 
 
-def warn_of_clip(path: str, theirs: float | None, ours: float | None) -> None:
-    """Warn if this run clips observations otherwise than the saved policy did."""
-    if theirs != ours:
-        warn_of_change(path, f"observation_clip={str(theirs).lower()}")
+def _warn_of_clip(path: str, theirs: Architecture, ours: Architecture) -> None:
+    if theirs.observation_clip != ours.observation_clip:
+        _warn_of_change(path, f"observation_clip={str(theirs.observation_clip).lower()}")
 
 
-def warn_of_change(path: str, remedy: str) -> None:
-    """Warn that the saved policy will not act as it did, and say what to set."""
+def _warn_of_change(path: str, remedy: str) -> None:
     notice(
         f"The policy in {path} will act differently here. To keep it as it was trained, set "
         f"{remedy}."
@@ -74,8 +115,7 @@ def refuse_other_layers(policy: Policy, architecture: Architecture, where: str) 
             )
 
 
-def refuse_other_activation(path: str, theirs: str, architecture: Architecture) -> None:
-    """Raise `UsageError` if the saved policy would be run with another activation than its own."""
+def _refuse_other_activation(path: str, theirs: str, architecture: Architecture) -> None:
     ours = architecture.activation
     if theirs != ours and (architecture.hidden or architecture.convolutions):
         raise UsageError(
@@ -108,7 +148,7 @@ class _SavedMlp(NamedTuple):
         return (len(self.mean), *(len(layer.weight) for layer in self.layers))
 
 
-def read_mlp(path: str, architecture: Architecture) -> _SavedMlp:
+def _read_mlp(path: str, architecture: Architecture) -> _SavedMlp:
     """Read the MLP in `path`, and refuse it unless it fits inside `architecture`."""
     saved = (_from_snapshot if is_hdf5(path) else _from_run)(path, architecture)
     saved = _for_v5(saved, seen(architecture.observations).size)
@@ -124,7 +164,7 @@ def grow_mlp(path: str, architecture: Architecture, initial: Vector) -> tuple[Ve
 
     As in the ES starter, a smaller policy fills a corner of each layer, and `initial` the rest.
     """
-    saved = read_mlp(path, architecture)
+    saved = _read_mlp(path, architecture)
     size, parameters = architecture.observations.size, initial.copy()
     for ours, theirs in zip(architecture.layers(parameters), saved.layers, strict=True):
         outputs, inputs = theirs.weight.shape
@@ -132,9 +172,7 @@ def grow_mlp(path: str, architecture: Architecture, initial: Vector) -> tuple[Ve
         if ours.bias is not None and theirs.bias is not None:
             ours.bias[:outputs] = theirs.bias
     added = (0, size - len(saved.mean))
-    mean = np.pad(saved.mean.astype(np.float64), added)
-    std = np.pad(saved.std.astype(np.float64), added)
-    return parameters, as_moments(mean, std)
+    return parameters, _as_moments(np.pad(saved.mean, added), np.pad(saved.std, added))
 
 
 def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
@@ -143,9 +181,9 @@ def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
     if not theirs.is_mlp:
         raise UsageError(f"{path} holds {policy}, and evolution can start only from an MLP.")
     if theirs.hidden:
-        refuse_other_activation(path, theirs.activation, architecture)
+        _refuse_other_activation(path, theirs.activation, architecture)
     _refuse_other_bins(path, getattr(theirs.actions, "bins", ()), architecture)
-    warn_of_clip(path, theirs.observation_clip, architecture.observation_clip)
+    _warn_of_clip(path, theirs, architecture)
     inputs = seen(theirs.observations).size  # The normaliser has places for a mask too.
     return _SavedMlp(
         theirs.layers(policy.parameters),
@@ -157,7 +195,7 @@ def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
 def _from_snapshot(path: str, architecture: Architecture) -> _SavedMlp:
     arrays, arguments = _read_hdf5(path)
     if "nonlin_type" in arguments:
-        refuse_other_activation(path, arguments["nonlin_type"], architecture)
+        _refuse_other_activation(path, arguments["nonlin_type"], architecture)
     if "ac_bins" in arguments:
         _refuse_other_bins(path, _starter.action_bins(arguments["ac_bins"]), architecture)
 

@@ -5,12 +5,13 @@ the first, and must not pay the second's time and memory, or even have JAX insta
 """
 
 import importlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["FORBIDDEN", "Array", "Vector", "jax", "jnp", "optax"]
+__all__ = ["FORBIDDEN", "Array", "Vector", "jax", "jnp", "optax", "within"]
 
 Array = Any
 """An array of NumPy's or of JAX's."""
@@ -18,6 +19,12 @@ Vector = NDArray[np.float32]
 
 FORBIDDEN = -1e30
 """A policy's output for an action that its mask forbids. Unlike infinity, zero times it is zero."""
+
+
+def within(arrays: Mapping[str, Array], group: str) -> dict[str, Array]:
+    """The arrays that are named `group.NAME`, by `NAME`."""
+    start = f"{group}."
+    return {key.removeprefix(start): each for key, each in arrays.items() if key.startswith(start)}
 
 
 class _LazyModule:

@@ -14,7 +14,7 @@ import msgspec
 from roving import UsageError
 from roving.rl._collect.evaluation import refuse_other_spaces
 from roving.rl._policy_files import latest_in
-from roving.rl._settings import STARTS, Budget, Given
+from roving.rl._settings import STARTS, Budget, Given, about_setting
 from roving.rl._training.algorithm import RunConfig
 from roving.rl._training.controls import Changes
 from roving.rl._training.functions import is_label
@@ -201,15 +201,13 @@ def taken_over(config: RunConfig, is_same: bool) -> Checkpoint:
 
 
 def _last_checkpoint(source: str, own_folder: Path) -> Checkpoint:
-    try:
+    with about_setting(_KEY):
         found = find_run(source)
         if own_folder.resolve() in (found.resolve(), *found.resolve().parents[1:2]):
             raise UsageError(
                 f"A run cannot continue {source} in the same folder. Give it another --name."
             )
         checkpoint = newest_checkpoint(found) if found.is_dir() else read_checkpoint(found)
-    except UsageError as error:
-        raise SettingError(_KEY, str(error)) from None
     if not (checkpoint and {"run", "policy"} <= checkpoint.facts.keys()):
         raise SettingError(
             _KEY,

@@ -221,7 +221,7 @@ class Training(Loop[Progress]):
             **{key: getattr(returns, key, None) for key in _RETURN_METRICS},
             "workers": self._algorithm.worker_count,
             "failed_episodes": failed,
-            **_info_metrics("info", returns),
+            **_further_means("", returns),
             **varying,
             **done.metrics,
             **self._further_metrics(),
@@ -239,7 +239,7 @@ class Training(Loop[Progress]):
                 row |= {"rating": judged.rating, "win_rate": judged.win_rate}
             row["eval_return_mean"] = returns and returns.return_mean
             row["eval_return_stderr"] = returns and returns.return_stderr
-            row |= _info_metrics("eval_info", returns)
+            row |= _further_means("eval_", returns)
         if done.columns:
             row |= done.columns(row, totals.seconds - before.seconds)
         self._folder.append_metrics(row)
@@ -342,8 +342,12 @@ def _win_rate(episodes: Sequence[Episode]) -> float:
     return sum(wins) / len(wins)
 
 
-def _info_metrics(prefix: str, returns: Returns | None) -> Row:
-    return {f"{prefix}_{key}": mean for key, mean in returns.info.items()} if returns else {}
+def _further_means(prefix: str, returns: Returns | None) -> Row:
+    """The metrics of the episodes' info, and of each of several policies."""
+    if returns is None:
+        return {}
+    of_policies = {f"{name}/{prefix}return_mean": mean for name, mean in returns.policies.items()}
+    return {f"{prefix}info_{key}": mean for key, mean in returns.info.items()} | of_policies
 
 
 class _FailureMonitor:

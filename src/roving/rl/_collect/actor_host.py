@@ -4,7 +4,7 @@ import atexit
 import time
 from collections.abc import Callable
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from roving.rl._envs.batched import MakeOne
 from roving.rl._envs.cartpole import FEWEST_ENVS, CartPoleBatchEnv, has_batched_form
 from roving.rl._envs.environment import Env, build
 from roving.rl._envs.mujoco import MujocoBatchEnv
-from roving.rl._envs.pettingzoo import make_games
+from roving.rl._envs.pettingzoo import make_copies
 from roving.rl._envs.vector import VectorBatchEnv
 from roving.rl._math.arrays import Array
 from roving.rl._math.randomness import seed_globals
@@ -162,9 +162,10 @@ class ActorHost:
         config, count = self._config, len(request.indices)
         may_be_fast = config.tuned and not request.calls
         if seating := config.seating:
-            name, may_be_fast = config.env_spec.environment, may_be_fast and seating.may_be_fast
-            games = make_games(config.make, name, seating.agents, count, may_be_fast=may_be_fast)
-            of_games = GamesActor(games, seating, config.spec, config.env_spec)
+            agents = seating.agents
+            fast = may_be_fast and seating.may_be_fast and not agents.shows_state and agents.fast
+            make = fast or partial(make_copies, config.make, config.env_spec.environment, agents)
+            of_games = GamesActor(make(count), seating, config.spec, config.env_spec)
             if request.history:
                 of_games.catch_up(request.history, request.calls)
             return of_games

@@ -4,6 +4,7 @@ As with one agent, an episode depends only on its players and its seed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from roving.rl._collect.players import (
 from roving.rl._envs.agents import Agents
 from roving.rl._envs.batch import Ending
 from roving.rl._envs.games import TURN, Games
-from roving.rl._envs.pettingzoo import make_games
+from roving.rl._envs.pettingzoo import make_copies
 from roving.rl._math.arrays import Array
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, generator, seed_globals
@@ -169,15 +170,14 @@ class GamesEvaluator:
     ) -> list[Episode]:
         networks = [each.architecture if isinstance(each, Policy) else None for each in members]
         agents = self._agents.as_seen_by(networks)
-        is_fast = bool(self._tuned and agents.fast and not any(map(needs_copies, members)))
-        count = min(len(seeds), _MOST_FAST_GAMES if is_fast else _MOST_COPIES)
-        if self._key != (agents, is_fast) or (self._games and len(self._games.status) < count):
+        fast = self._tuned and not any(map(needs_copies, members)) and agents.fast
+        make = fast or partial(make_copies, self._make, self.env_spec.environment, agents)
+        count = min(len(seeds), _MOST_FAST_GAMES if fast else _MOST_COPIES)
+        if self._key != (agents, bool(fast)) or (self._games and len(self._games.status) < count):
             self.close()
-        episodes, self._key = [], (agents, is_fast)
+        episodes, self._key = [], (agents, bool(fast))
         for first in range(0, len(seeds), count):
-            name = self.env_spec.environment
-            games = self._games or make_games(self._make, name, agents, count, may_be_fast=is_fast)
-            self._games = games
+            games = self._games = self._games or make(count)
             seed_globals(seeds[first])
             some = seeds[first : first + count]
             episodes += play_games(games, players, some, self.env_spec, **options)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from enum import Enum, auto
+from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from roving.rl._envs.batched import OPEN_TYPES
 from roving.rl._envs.environment import Env, Environment, build, leaves_of
 from roving.rl._envs.fingerprint import PLAY_SECONDS, Fingerprint, Values, checksum
 from roving.rl._envs.games import TURN
-from roving.rl._envs.pettingzoo import make_games
+from roving.rl._envs.pettingzoo import make_copies
 from roving.rl._envs.pettingzoo_rules import random_play
 from roving.rl._envs.sample import Sample
 from roving.rl._math.moments import Moments
@@ -62,7 +63,9 @@ def survey(environment: Environment, rounds: int) -> Survey:
         else:
             with _built(environment) as env:
                 values, versions = _values_of(env, environment), _stock_versions(env, environment)
-                outputs = {} if versions else _play(env, environment, seeds, sample)
+                outputs = (
+                    {} if versions else _record(partial(_episode, env, environment, sample), seeds)
+                )
             taken.append(Fingerprint(values.found, outputs, versions))
         seeds.reverse()  # An episode that depends on those before it proves nothing.
     return Survey(Fingerprint.of_rounds(taken), sample)
@@ -71,25 +74,21 @@ def survey(environment: Environment, rounds: int) -> Survey:
 def _fingerprint_of_games(
     environment: Environment, agents: Agents, seeds: list[int]
 ) -> Fingerprint:
-    values, outputs = Values(), dict[str, list[float]]()
+    values = Values()
     values.add("the list of its agents", " ".join(agents.names))
     values.add("env", environment.make)
-    deadline = time.monotonic() + PLAY_SECONDS
     agents = replace(agents, observations=agents.described)
-    games = make_games(environment.make, environment.name, agents, 1, may_be_fast=False)
-    with closing(games), suppress(Exception, SystemExit), np.errstate(all="ignore"):
-        for seed in seeds:
-            for rewards in random_play(games, seed, _EPISODE_STEPS[seed]):
-                numbers = {"rewards": rewards, "turns and ends": games.status[0]}
-                if not any(agents.pixels):  # Renderers differ.
-                    numbers["observations"] = games.observations[0, games.status[0] == TURN]
-                for name, array in numbers.items():
-                    if math.isfinite(number := checksum(array.astype(np.float64).ravel())):
-                        series = outputs.setdefault(f"{name} for seed {seed}", [])
-                        series.append(float(f"{number:.7g}"))
-            if time.monotonic() > deadline:
-                break
-    return Fingerprint(values.found, outputs)
+    games = make_copies(environment.make, environment.name, agents, 1)
+
+    def episode(seed: int) -> Iterator[dict[str, float]]:
+        for rewards in random_play(games, seed, _EPISODE_STEPS[seed]):
+            arrays = {"rewards": rewards, "turns and ends": games.status[0]}
+            if not any(agents.pixels):  # Renderers differ.
+                arrays["observations"] = games.observations[0, games.status[0] == TURN]
+            yield {name: checksum(x.astype(np.float64).ravel()) for name, x in arrays.items()}
+
+    with closing(games):
+        return Fingerprint(values.found, _record(episode, seeds))
 
 
 def first_observations(environment: Environment) -> Sample:
@@ -151,29 +150,29 @@ def _stock_versions(env: Env, environment: Environment) -> str:
     return " ".join(map(metadata.version, sorted(packages)))
 
 
-def _play(
-    env: Env, environment: Environment, seeds: list[int], sample: Sample
+def _record(
+    episode: Callable[[int], Iterator[dict[str, float]]], seeds: list[int]
 ) -> dict[str, list[float]]:
+    """Make a series of each number that `episode` yields for each seed, as time allows."""
     outputs: dict[str, list[float]] = {}
-    space, deadline = plain_observations(environment.observations), time.monotonic() + PLAY_SECONDS
+    deadline = time.monotonic() + PLAY_SECONDS
     # Training reports a failure, and after one nothing in the environment can be trusted.
     with suppress(Exception, SystemExit), np.errstate(all="ignore"):
         for seed in seeds:
-            for observation, reward, has_ended in _episode(env, environment, seed):
-                numbers = {"rewards": reward, "ends of episodes": has_ended}
-                row = sample.add(space, observation)
-                if not (environment.pixels and len(space.shape) > 1):  # Renderers differ.
-                    numbers["observations"] = checksum(row)
+            for step, numbers in enumerate(episode(seed)):
                 if not all(map(math.isfinite, numbers.values())):
                     return outputs
                 for name, number in numbers.items():
                     outputs.setdefault(f"{name} for seed {seed}", []).append(float(f"{number:.7g}"))
-                if time.monotonic() > deadline and len(outputs[f"rewards for seed {seed}"]) > 1:
+                if step and time.monotonic() > deadline:
                     return outputs
     return outputs
 
 
-def _episode(env: Env, environment: Environment, seed: int) -> Iterator[tuple[Any, float, float]]:
+def _episode(
+    env: Env, environment: Environment, sample: Sample, seed: int
+) -> Iterator[dict[str, float]]:
+    plain = plain_observations(environment.observations)
     actions = scaled(plain_actions(environment.actions))
     # Python promises these numbers for every version, and NumPy does not.
     draw, decode = random.Random(seed).random, decoder(actions)
@@ -185,7 +184,12 @@ def _episode(env: Env, environment: Environment, seed: int) -> Iterator[tuple[An
         if isinstance(space, Masked):
             observation, allowed = observation
             outputs = masks.forbid(space.actions, allowed, outputs)
-        yield observation, float(np.asarray(reward).item()), bool(terminated) + 2 * bool(truncated)
+        ending = bool(terminated) + 2 * bool(truncated)
+        numbers = {"rewards": float(np.asarray(reward).item()), "ends of episodes": ending}
+        row = sample.add(plain, observation)
+        if not (environment.pixels and len(plain.shape) > 1):  # Renderers differ.
+            numbers["observations"] = checksum(row)
+        yield numbers
         if terminated or truncated or not left:
             return
         observation, reward, terminated, truncated, _ = player.step(decode(outputs))

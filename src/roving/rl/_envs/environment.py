@@ -3,10 +3,9 @@
 Gymnasium's spaces become Roving's own, and those that a policy cannot have are refused.
 """
 
-import importlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -14,7 +13,6 @@ from typing import Any, TypeVar, cast
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from roving import RovingError, UsageError
@@ -27,18 +25,16 @@ from roving.rl._envs.batched import (
     UnfitSimulator,
     envpool_named,
 )
-from roving.rl._envs.errors import import_for, summarise
+from roving.rl._envs.errors import summarise
 from roving.rl._envs.fingerprint import source_code
-from roving.rl._envs.pettingzoo_ids import pettingzoo_maker
+from roving.rl._envs.ids import gymnasium_maker, newest_id, pettingzoo_maker
 from roving.rl._envs.sample import Sample
 from roving.rl._envs.wrappers import has_agents, raised_in_wrapper, wrapping
 from roving.rl._extra import (
     MissingExtra,
-    is_atari,
     is_gymnax,
     is_pettingzoo,
     needs_rl_extra,
-    require_extra,
 )
 from roving.rl._jax_simulator import JaxEnv, adapted, make_gymnax
 from roving.rl._policy import masks
@@ -59,7 +55,7 @@ from roving.rl._policy.spaces import (
     unmasked,
 )
 from roving.rl._settings import FALLBACK_EPISODE_STEPS, EnvSpec
-from roving.settings import SettingError, unknown
+from roving.settings import SettingError
 
 Env = gymnasium.Env[Any, Any]
 
@@ -315,10 +311,7 @@ def _maker(source: object, args: Mapping[str, Any]) -> tuple[str, Callable[[], E
             return source, partial(make_gymnax, source, args)
         if source.startswith(ENVPOOL_PREFIX):
             return source, _maker(envpool_named(source), args)[1]
-        module, spec = _find_spec(source)
-        # Workers get the whole spec, since the id may be registered in this process only.
-        make = partial(_make_from_spec, module, spec, args)
-        return f"{module}:{spec.id}" if ":" in source else spec.id, make
+        return gymnasium_maker(source, args)
     function = source.make if isinstance(source, Batched) else source
     if not callable(function):
         raise UsageError(
@@ -364,7 +357,7 @@ def build(name: str, make: Callable[[], Env], *, agents: bool = False) -> Env:
         raise RovingError(f"Environment {name} lacks a package: {error}") from error
     except (Exception, SystemExit) as error:
         spec = gymnasium.registry.get(name)
-        if spec and (newest := _newest_id(spec)) != name:
+        if spec and (newest := newest_id(spec)) != name:
             raise UsageError(
                 f"Environment {name} is an old version that could not be built: {error} "
                 f"Did you mean {newest!r}?"
@@ -408,51 +401,6 @@ def without_bookkeeping(env: Env) -> Env:
 def class_name(env: object) -> str:
     """The full name of an object's exact class, by which a fast path knows its environment."""
     return f"{type(env).__module__}.{type(env).__qualname__}"
-
-
-def _find_spec(given: str) -> tuple[str, Any]:
-    module, _, env_id = given.rpartition(":")
-    if not module and is_atari(env_id):
-        require_extra("atari", module := "ale_py")
-    if module:
-        import_for("env", module, f"environment {given}")
-    with suppress(gymnasium.error.Error):
-        namespace, task, version = parse_env_id(env_id)
-        if version is None and env_id not in gymnasium.registry:
-            env_id = get_env_id(namespace, task, find_highest_version(namespace, task))
-    if env_id not in gymnasium.registry:
-        choices = map(_newest_id, gymnasium.registry.values())
-        raise SettingError("env", str(unknown("environment", env_id, choices)))
-    return module, gymnasium.registry[env_id]
-
-
-def _newest_id(spec: Any) -> str:
-    """The id of the newest version. Older ones are often registered only to raise an error."""
-    return get_env_id(spec.namespace, spec.name, find_highest_version(spec.namespace, spec.name))
-
-
-def _make_from_spec(module: str, spec: Any, args: Mapping[str, Any]) -> Env:
-    if module:
-        importlib.import_module(module)
-    stock_model = str(spec.entry_point).startswith("gymnasium.envs.mujoco.")
-    own_model = "xml_file" in {*spec.kwargs, *args}
-    with _quiet_mujoco() if stock_model and not own_model else nullcontext():
-        return gymnasium.make(spec, **{"disable_env_checker": True, **args})
-
-
-@contextmanager
-def _quiet_mujoco() -> Iterator[None]:
-    """Hide remarks on Gymnasium's own model files, which a user can do nothing about.
-
-    Every worker would print them over the progress display, and into a MUJOCO_LOG.TXT.
-    """
-    mujoco = importlib.import_module("mujoco")
-    before = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(lambda remark: None)
-    try:
-        yield
-    finally:
-        mujoco.set_mju_user_warning(before)
 
 
 def _time_limit(env: Env) -> int | None:

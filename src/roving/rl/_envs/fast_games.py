@@ -12,7 +12,7 @@ from roving.rl._envs.boards import boards_for
 from roving.rl._envs.environment import class_name
 from roving.rl._envs.games import IDLE, TRUNCATED, TURN, Games
 from roving.rl._envs.particles import particles_for
-from roving.rl._envs.pettingzoo import make_games
+from roving.rl._envs.pettingzoo import make_copies
 from roving.rl._policy.spaces import Masked
 
 _CHECKED_COPIES, _CHECKED_STEPS = 2, 50
@@ -35,7 +35,7 @@ def fast_form(env: Any, make: Callable[[], Any], agents: Agents) -> Callable[[in
         fast = boards_for(kind, agents) or particles_for(kind, env, agents)
         if not fast or env.render_mode:
             return None
-        with closing(make_games(make, kind, agents, _CHECKED_COPIES, may_be_fast=False)) as usual:
+        with closing(make_copies(make, kind, agents, _CHECKED_COPIES)) as usual:
             return fast if _go_alike(fast(_CHECKED_COPIES), usual) else None
     except Exception:  # Another version may have other spaces or attributes.
         return None

@@ -6,7 +6,7 @@ that came in between, on whoever's turn.
 """
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -64,10 +64,6 @@ class Games(BatchEnv):
 
     def close(self) -> None:
         """Release the games. Those on a fast path hold nothing but arrays."""
-
-    def info_of(self, game: int, agent: int) -> Mapping[str, Any]:
-        """The info of an agent whose turn it is."""
-        return {}
 
     def shown(self, game: int, agent: int) -> tuple[Any, NDArray[np.bool_] | None]:
         """The observation of an agent whose turn it is, as the environment gave it, and a mask."""

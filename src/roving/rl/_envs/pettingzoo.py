@@ -27,13 +27,10 @@ class BrokenRule(BadEnvOutput):
     """Describes what breaks PettingZoo's rules, as the rest of a sentence that begins "It gave"."""
 
 
-def make_games(
-    make: Callable[[], Any], name: str, agents: Agents, count: int, *, may_be_fast: bool
-) -> Games:
-    """Make so many games, on the fast path if there is one and it is allowed."""
-    if may_be_fast and agents.fast and not agents.shows_state:
-        games: Games = agents.fast(count)
-        return games
+def make_copies(
+    make: Callable[[], Any], name: str, agents: Agents, count: int
+) -> "PettingZooGames":
+    """Make so many games, each a copy of the environment itself."""
     return (TurnBasedGames if agents.is_turn_based else ParallelGames)(make, name, agents, count)
 
 
@@ -50,6 +47,7 @@ class PettingZooGames(Copies, Games):
             for rows in self.observations
         ]
         self._shown: list[list[Any]] = [[None] * len(agents.names) for _ in range(count)]
+        self._agent_infos: list[list[Any]] = [[None] * len(agents.names) for _ in range(count)]
         self._infos: list[dict[str, Any]] = [{} for _ in range(count)]
 
     @abstractmethod
@@ -85,6 +83,10 @@ class PettingZooGames(Copies, Games):
         shown = self._shown[game][agent]
         return shown if isinstance(self.agents.observations[agent], Masked) else (shown, None)
 
+    def info_of(self, game: int, agent: int) -> Mapping[str, Any]:
+        """The info of an agent whose turn it is."""
+        return _as_table(self._agent_infos[game][agent])
+
     def last_info(self, index: int) -> Mapping[str, Any]:
         """The last infos of all the game's agents. Of those that share a key, the last counts."""
         return self._infos[index]
@@ -114,7 +116,7 @@ class PettingZooGames(Copies, Games):
             raise BrokenRule(
                 f"{agent!r} an observation that does not fit its space ({error})"
             ) from None
-        self._shown[game][index] = observation
+        self._shown[game][index], self._agent_infos[game][index] = observation, info
         return index
 
     def _show_state(self, game: int, indices: Collection[int]) -> None:
@@ -175,10 +177,6 @@ class TurnBasedGames(PettingZooGames):
                 "before it left agents"
             )
 
-    def info_of(self, game: int, agent: int) -> Mapping[str, Any]:
-        env = self._envs[game]
-        return _as_table(env.infos[env.agent_selection])
-
     def truncate(self, game: int) -> None:
         env, status = self._envs[game], self.status[game]
         for agent in env.agents:
@@ -195,7 +193,6 @@ class ParallelGames(PettingZooGames):
     def __init__(self, make: Callable[[], Any], name: str, agents: Agents, count: int) -> None:
         super().__init__(make, name, agents, count)
         self._movers: list[dict[Any, int]] = [{}] * count
-        self._latest_infos: list[Any] = [{}] * count
 
     def _begin(self, game: int, env: Any, seed: int) -> None:
         returned = env.reset(seed=seed)
@@ -238,11 +235,7 @@ class ParallelGames(PettingZooGames):
                 raise BrokenRule(f"no observation to {agent!r}, which is among its agents,")
             seen = observations[agent], rewards.get(agent, 0), infos.get(agent)
             movers[agent] = self._report(game, agent, TURN, *seen)
-        self._latest_infos[game] = infos
         self._show_state(game, [*movers.values(), *truncated])
-
-    def info_of(self, game: int, agent: int) -> Mapping[str, Any]:
-        return _as_table(self._latest_infos[game].get(list(self._indices)[agent]))
 
     def truncate(self, game: int) -> None:
         for index in self._movers[game].values():

@@ -27,7 +27,7 @@ from roving.rl._envs.environment import (
 from roving.rl._envs.fast_games import fast_form
 from roving.rl._envs.fingerprint import source_code
 from roving.rl._envs.games import IDLE, TURN, Games
-from roving.rl._envs.pettingzoo import BrokenRule, make_games
+from roving.rl._envs.pettingzoo import BrokenRule, PettingZooGames, make_copies
 from roving.rl._envs.sample import Sample
 from roving.rl._envs.wrappers import is_a
 from roving.rl._extra import is_pettingzoo
@@ -177,7 +177,7 @@ class _Seen:
         by_space = {space: Sample(unmasked(space).size) for space in agents.described}
         self.samples = [by_space[space] for space in agents.described]
 
-    def add_turns(self, games: Games, step: int) -> None:
+    def add_turns(self, games: PettingZooGames, step: int) -> None:
         for agent in np.flatnonzero(games.status[0] == TURN).tolist():
             if step < _SAMPLED_STEPS or agent not in self.has_mask:
                 space = unmasked(games.agents.described[agent])
@@ -194,7 +194,7 @@ def _play_at_random(name: str, make: Callable[[], Any], agents: Agents) -> _Seen
     # Only a reward shows whether two who take turns are rivals.
     plays_on = agents.is_turn_based and len(agents.names) == 2
     checked = partial(audited, name, make) if agents.is_turn_based else make
-    with closing(make_games(checked, name, agents, 1, may_be_fast=False)) as games:
+    with closing(make_copies(checked, name, agents, 1)) as games:
         while (seed := len(returns)) < _EPISODES or (plays_on and spent < _MOST_UNREWARDED_STEPS):
             steps = max(_MOST_STEPS - spent, 0) // 2 + 1
             if seed >= _EPISODES:

@@ -342,6 +342,7 @@ class Layers:
         return x + weights[f"{name}.bias"] if self._architecture.bias else x
 
     def _through_hidden(self, weights: Weights, x: Array) -> Array:
+        """Run the hidden layers. A learner overrides this, to choose its own layout."""
         for name in self._hidden:
             x = self._activate(self.dense(weights, name, x))
         return x

@@ -255,22 +255,26 @@ def images_in(space: Observations) -> list[tuple[Image, slice]]:
     return [(leaf, span) for leaf, span in leaves(space) if isinstance(leaf, Image)]
 
 
-def with_images(
-    space: Observations, is_rescaled: Callable[[Image, slice], object], start: int = 0
+def _mapped(
+    space: Observations, change: Callable[[Any, slice], Observations], start: int = 0
 ) -> Observations:
-    """`space`, with each image rescaled if the function says so of it and its place.
+    """`space` with each Box changed, given its place in a row of the `unmasked` space."""
+    if isinstance(space, Masked):
+        return replace(space, whole=_mapped(space.whole, change))
+    if isinstance(space, Composite):
+        parts = (_mapped(part, change, start + span.start) for part, span in spans(space))
+        return replace(space, parts=tuple(parts))
+    is_box = isinstance(space, BoxObservations)
+    return change(space, slice(start, start + space.size)) if is_box else space
 
-    Places are in a row of the `unmasked` space.
-    """
-    match space:
-        case Masked():
-            return replace(space, whole=with_images(space.whole, is_rescaled))
-        case Composite():
-            parts = (with_images(p, is_rescaled, start + span.start) for p, span in spans(space))
-            return replace(space, parts=tuple(parts))
-        case Image():
-            return Image(space.shape, bool(is_rescaled(space, slice(start, start + space.size))))
-    return space
+
+def with_images(space: Observations, is_rescaled: Callable[[Image, slice], object]) -> Observations:
+    """`space`, with each image rescaled if the function says so of it and its place."""
+
+    def change(box: BoxObservations, span: slice) -> Observations:
+        return Image(box.shape, bool(is_rescaled(box, span))) if isinstance(box, Image) else box
+
+    return _mapped(space, change)
 
 
 # Bounds of ±0.25 to ±4 suit a network as they are.
@@ -335,20 +339,17 @@ def origin_of(space: Observations) -> NDArray[np.float64]:
 
 def shifted(space: Observations, origin: NDArray[np.float64]) -> Observations:
     """`space` with this flat origin, of which what is missing is 0."""
-    if isinstance(space, Masked):
-        return replace(space, whole=shifted(space.whole, origin))
-    if isinstance(space, Composite):
-        return replace(space, parts=tuple(shifted(p, origin[span]) for p, span in spans(space)))
-    if not isinstance(space, BoxObservations) or isinstance(space, Image):
-        return space
-    own = origin[: space.size].tolist()
-    if not any(own):
-        return BoxObservations(space.shape)
-    return ShiftedObservations(space.shape, (*own, *[0.0] * (space.size - len(own))))
+
+    def change(box: BoxObservations, span: slice) -> Observations:
+        if isinstance(box, Image):
+            return box
+        if not any(own := origin[span].tolist()):
+            return BoxObservations(box.shape)
+        return ShiftedObservations(box.shape, (*own, *[0.0] * (box.size - len(own))))
+
+    return _mapped(space, change)
 
 
 def plain_observations(space: Observations) -> Observations:
     """The space as the environment has it."""
-    if isinstance(space := unmasked(space), Composite):
-        return replace(space, parts=tuple(map(plain_observations, space.parts)))
-    return BoxObservations(space.shape) if isinstance(space, BoxObservations) else space
+    return _mapped(unmasked(space), lambda box, span: BoxObservations(box.shape))

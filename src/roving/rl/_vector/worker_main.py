@@ -159,22 +159,19 @@ class WorkerProcess(roving.Process):
 
         return jax_variables(has_gpus=bool(worker_group.resources.gpu))
 
+    def exit_message(self) -> str:
+        """Say how it ended, once it has, in the words that all of Roving uses."""
+        return self._worker.exit_message()
 
-def serve(
-    env_fns: Mapping[int, Callable[[], Env]],
-    driver: Connection,
-    exit_pipe: Connection,
-    running: Any,
-) -> None:
+
+def serve(env_fns: Mapping[int, Callable[[], Env]], driver: Connection, running: Any) -> None:
     """Run a worker until the driver asks it to exit, or goes away.
 
     `running` is a shared integer that tells the driver which environment was running at a crash.
-    `exit_pipe` is never written: the driver learns from its end-of-file how this process ended.
     """
     # The driver decides what Ctrl-C means. SIG_IGN would pass to programs that environments start.
     signal.signal(signal.SIGINT, lambda number, frame: None)
     faulthandler.enable()  # The only traceback that a crash in native code leaves.
-    exit_pipe.close()
     try:
         running = running.get_obj()
     except roving.RovingError:

@@ -17,7 +17,6 @@ from typing import Any
 
 import roving
 from roving import RovingError, UsageError, WorkerLost
-from roving._messages import describe_exit
 from roving.connection import wait
 from roving.rl._vector import encoding
 from roving.rl._vector.encoding import Env, StepTable
@@ -102,12 +101,9 @@ class EnvWorker:
         self._death: EnvFailure | None = None
         self._running = roving.Value("i", NO_ENVIRONMENT)
         self.connection, far_end = roving.Pipe()
-        # A pipe's EOFError says how its holder ended, but only if that is known by then. So this
-        # one is left unread until the process has been joined.
-        self._exit_pipe, far_exit_pipe = roving.Pipe(duplex=False)
-        arguments = (env_fns, far_end, far_exit_pipe, self._running)
+        arguments = env_fns, far_end, self._running
         self._process = WorkerProcess(target=serve, args=arguments, name=self._name, daemon=True)
-        with far_end, far_exit_pipe:
+        with far_end:
             self._process.start()
 
     @property
@@ -213,25 +209,15 @@ class EnvWorker:
 
     def _on_death(self, cause: str = "") -> EnvResults:
         self._process.join(_SECONDS_TO_END)
+        if not cause:
+            is_alive = self._process.exitcode is None
+            cause = f"{self} closed its pipe." if is_alive else self._process.exit_message()
         self.kill()
         running = self._running.get_obj().value
         suspects = self._asked if running == NO_ENVIRONMENT else [running]
-        message = (
-            f"{name_environments(suspects)} failed {self._doing()}: {cause or self._exit_message()}"
-        )
+        message = f"{name_environments(suspects)} failed {self._doing()}: {cause}"
         self._death = EnvFailure(suspects, self.indices, message, worker_ended=True)
         return {}, [self._death]
-
-    def _exit_message(self) -> str:
-        with self._exit_pipe:
-            try:
-                if self._exit_pipe.poll(_SECONDS_TO_END):
-                    self._exit_pipe.recv()
-            except EOFError as error:
-                if error.__cause__:
-                    return str(error.__cause__)
-        exitcode = self._process.exitcode
-        return f"{self} {'closed its pipe' if exitcode is None else describe_exit(exitcode)}."
 
 
 class EnvWorkers:

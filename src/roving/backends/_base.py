@@ -374,8 +374,13 @@ class DriverJobs(abc.ABC):
         """Run a command in the driver's job, or in a `worker`'s, and return its exit status."""
 
     @abc.abstractmethod
-    def stop(self, job: str) -> None:
-        """Ask a job to save its work and end for good, and wait until it has."""
+    def stop(self, job: str) -> int | None:
+        """Ask a job to save its work and end for good, and wait until it has.
+
+        Returns:
+            None, unless the run's own record goes with the job. Then it is the command's exit
+            status, or 0 if that stopped as it was asked to.
+        """
 
     @abc.abstractmethod
     def remove(self, job: str) -> None:

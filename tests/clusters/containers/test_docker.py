@@ -102,6 +102,23 @@ def test_a_driver_that_waited_has_workers_and_what_can_never_fit_is_refused(user
 
 
 @pytest.mark.long
+def test_of_drivers_that_hold_each_others_gpus_one_gives_way(user):
+    user.write("main.py", POOL)
+    lent = [f"--option={key}={value}" for key, value in to_lend("docker").items()]
+    script = "echo up; until [ -e /tmp/go ]; do sleep 0.1; done; python3 main.py 1"
+    runs = {}
+    for name in ("first", "second"):
+        options = "--on", "docker", *lent, "--gpu=1", "--name", name
+        runs[name] = user.start("run", *options, "sh", "-c", script)
+        assert runs[name].stdout.readline() == "up\n"
+    for name in runs:
+        user("exec", name, "--", "touch", "/tmp/go")
+    assert "other drivers hold the GPUs that it needs" in runs["second"].communicate(timeout=300)[1]
+    assert runs["first"].communicate(timeout=300)[0] == "5\n"
+    assert [run.returncode for run in runs.values()] == [0, 1]
+
+
+@pytest.mark.long
 def test_a_run_that_waited_in_vain_says_why(user, monkeypatch):
     monkeypatch.chdir(user.folder)
     first = roving.submit(HOLD, on="docker", gpu=2)

@@ -113,6 +113,35 @@ def test_watching_a_queued_run_does_not_withdraw_it(user):
     assert "insufficient cpu" in user.status("queued")["reason"]
 
 
+@pytest.mark.lab
+@pytest.mark.long
+def test_a_detached_run_that_gets_its_node_late_does_not_keep_it_with_a_bad_image(user):
+    nodes = [node["metadata"]["name"] for node in objects("nodes", "kubernetes.io/hostname")]
+    options = "--image", f"{engines.REGISTRY}/no-such-image:1", "--name", "late", "--detach"
+    kubectl("cordon", *nodes)
+    try:
+        user("run", "--on", "kubernetes", *options, "true")
+        assert objects("pods", "roving/role=driver")
+    finally:
+        kubectl("uncordon", *nodes)
+    eventually(lambda: not objects("pods"), "its pod to be withdrawn")
+    status = user.status("late")
+    assert (status["state"], "has no image" in status["reason"]) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("status", "state"), [(3, "failed"), pytest.param(0, "stopped", marks=pytest.mark.long)]
+)
+def test_a_save_that_fails_is_known_though_the_files_are_discarded(user, status, state):
+    script = f"trap 'exit {status}' TERM; echo up; sleep 600 & wait"
+    options = "--image", BASE_IMAGE, "--name", "walk", "--discard", "--requeue", "1"
+    terminal = user.start("run", "--on", "kubernetes", *options, "sh", "-c", script)
+    assert terminal.stdout.readline() == "up\n"
+    user("stop", "walk")
+    terminal.wait(300)
+    assert user.status("walk")["state"] == state
+
+
 @pytest.mark.long
 def test_a_pod_does_not_wait_for_a_terminal_that_has_gone(user):
     script = "echo begun; until [ -e /tmp/go ]; do sleep 1; done"

@@ -85,6 +85,24 @@ def test_workers_say_that_their_driver_holds_the_quota(kueue, user):
 
 
 @pytest.mark.long
+def test_of_drivers_that_hold_the_whole_quota_the_newest_gives_way(kueue, user):
+    kueue.cpus = 0.2
+    program = "import roving; print(roving.Pool(1).apply(abs, (-7,)))"
+    script = f"echo up; until [ -e /tmp/go ]; do sleep 0.1; done; python -c '{program}'"
+    words = "run", "--on", "kubernetes", "--queue", "team", "--name"
+    runs = {}
+    for name in ("first", "second"):
+        runs[name] = user.start(*words, name, "sh", "-c", script)
+        assert runs[name].stdout.readline() == "up\n"
+    for name in runs:
+        user("exec", name, "--", "touch", "/tmp/go")
+    assert any("this one gives up after `start_timeout`" in line for line in runs["second"].stdout)
+    user("stop", "second")  # In place of ten minutes' wait.
+    said = runs["first"].stdout.read()
+    assert (said.split()[-1], "gives up" in said, runs["first"].wait(300)) == ("7", False, 0)
+
+
+@pytest.mark.long
 def test_a_roles_replicas_are_admitted_together_and_start_again_after_a_preemption(kueue, user):
     kueue.cpus = 1
     words = "run", "--on", "kubernetes", "--queue", "team", "--replicas", "2"

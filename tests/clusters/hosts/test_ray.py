@@ -278,3 +278,37 @@ def test_a_tasks_file_that_cannot_come_home_fails_the_run_and_stays_where_it_say
     (folder,) = re.findall(r"under (\S+) there", error)
     ssh = "ssh", "-F", os.environ["LAB_SSH_CONFIG"], node
     assert command(*ssh, f"cat {folder}/code/model.pt") == "weights"
+
+
+LOSES_A_NODE = f"""
+    import os, socket, sys, psutil, ray
+
+    @ray.remote
+    class Writer:
+        def write(self, closes):
+            self.file = open("model.pt", "wb", 0)
+            self.file.write(bytes(2_000_000))
+            if closes:
+                self.file.close()
+            return os.path.dirname(os.getcwd())
+
+    {JOIN.format("")}
+    (far,) = {{"node1", "node2"}} - {{socket.gethostname()}}
+    writer = Writer.options(resources={{far: 1}}).remote()
+    copy = ray.get(writer.write.remote(sys.argv[1] == "closed"))
+    everyone = psutil.process_iter(["cmdline"])
+    (sender,) = (each for each in everyone if copy in (each.info["cmdline"] or ()))
+    sender.kill()
+    if sys.argv[1] == "written again":
+        open("model.pt", "w").close()
+"""
+
+
+@pytest.mark.parametrize(("file", "status"), [("open", 1), ("closed", 0), ("written again", 0)])
+@pytest.mark.long
+def test_a_node_that_is_lost_fails_the_run_only_if_it_takes_a_file_along(user, file, status):
+    """The process that sends a node's files is killed, which to the driver is the same."""
+    user.write("main.py", LOSES_A_NODE)
+    said = user("run", "--on", "ray", "python", "main.py", file, status=status).stdout
+    assert ("was lost before it had sent model.pt" in said) == bool(status)
+    assert (user.folder / "model.pt").exists() != bool(status)

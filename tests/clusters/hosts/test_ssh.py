@@ -240,6 +240,28 @@ def test_what_could_never_have_its_gpus_is_refused(user, path):
     assert "need more GPUs than there are" in user(*group, status=1, **path).stderr
 
 
+@pytest.mark.long
+def test_of_drivers_that_hold_each_others_gpus_one_gives_way(user, path, tmp_path):
+    program = f"""
+        import os, roving, time
+        print("up", flush=True)
+        while not os.path.exists("{tmp_path}/go"):
+            time.sleep(0.1)
+        print(roving.Pool(1, gpu=1).apply(abs, [-7]))
+    """
+    user.write("main.py", program)
+    words = "run", "--on", "ssh", "--gpu=1", "python", "main.py"
+    runs = []
+    for _ in range(2):
+        runs.append(user.start(*words, **path))
+        assert runs[-1].stdout.readline() == "up\n"
+    (tmp_path / "go").touch()
+    said = [run.communicate(timeout=300)[0] for run in runs]
+    (_, finished), (status, failed) = sorted(zip((r.returncode for r in runs), said, strict=True))
+    assert (finished.split()[-1], status) == ("7", 1)
+    assert "other drivers hold the GPUs that it needs" in failed
+
+
 @pytest.fixture
 def through_master():
     """Options with which only a ControlMaster can reach node1, as with a second factor."""

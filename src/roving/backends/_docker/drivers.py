@@ -44,8 +44,9 @@ from roving.backends._docker.client import (
     container_of,
     name_of,
 )
-from roving.backends._docker.gpus import SECONDS_TO_START, Gpus, none_free
+from roving.backends._docker.gpus import SECONDS_TO_START, Gpus
 from roving.backends._docker.workers import PROXY_VARIABLE, for_proxy, proxy_socket
+from roving.backends._gpus import drivers_beside_a_worker, none_free
 
 # In place of the engine's defaults, which may rotate the log or keep none.
 _WHOLE_LOG = {
@@ -72,7 +73,8 @@ class DockerDrivers(DriverJobs):
         # Counting GPUs may take a container, and so an image.
         if needs.gpu and self._client.has_image(self.settings.image):
             gpus = len(self._gpus.all)
-        return max(1, needs.fits_in(Resources(facts["NCPU"], gpus, facts["MemTotal"] >> 20)))
+        count = needs.fits_in(Resources(facts["NCPU"], gpus, facts["MemTotal"] >> 20))
+        return drivers_beside_a_worker(max(1, count), needs, self.settings)
 
     def check_controller(self) -> None:
         raise RovingError(
@@ -111,7 +113,7 @@ class DockerDrivers(DriverJobs):
         if not starting.start(self._client, self._gpus, driver):
             starting.enqueue(self._client, self._gpus, driver)
             if self.settings.detach:
-                inform(f"{spec.name} is pending: {none_free(gpus)}")
+                inform(f"{spec.name} is pending: {none_free(gpus, ['Docker'])}")
         return driver.name
 
     def _archive(self, spec: DriverSpec) -> bytes:
@@ -211,6 +213,11 @@ class _OfContainer(Files):
         self._client = client
 
     def _send(self, path: str, stream: int) -> None:
+        # Only the exec helper can leave files out, and it needs a live container.
+        if self.unwanted:
+            with EngineError.ignoring(404, 409):
+                super()._send(path, stream)
+                return
         chunks = None
         with EngineError.ignoring(404), self._client.asking(f"give {path}"):
             chunks = self._client.api.get_archive(self.job, path)[0]

@@ -21,8 +21,10 @@ from roving._messages import counted
 from roving._runner.sysinfo import visible_gpus
 from roving.backends import EngineError
 from roving.backends._docker.client import OWNER, ROLE, Client, name_of
+from roving.backends._gpus import WaitingDriver, held_by_driver, must_give_way
 
 GPUS = "roving.gpus"
+_WANTED, _WAITING = "roving.wanted", ".waiting"
 SECONDS_TO_START = 60
 """A container that has not started after so long was left by a program that was killed."""
 _SECONDS_TO_GIVE_WAY = 0.5
@@ -88,10 +90,30 @@ class Gpus:
             )
         held = sum(len(claim.gpus) for claim in self.claims() if claim.container == driver)
         if count > len(self.all) - held:
-            raise UsageError(
-                f"The driver holds the GPUs that a job of gpu={count} would need. Lower `--gpu`, "
-                "or use --workers-on local, so that workers share the driver's."
-            )
+            raise held_by_driver(count)
+
+    def must_give_way(self, driver: str, wanted: int) -> bool:
+        """Mark a driver whose workers wait for `wanted` GPUs, and say whether it is to fail.
+
+        The mark is a container that is never started. With nothing wanted, it is removed.
+        """
+        held = {claim.container: len(claim.gpus) for claim in self.claims()}
+        marks = {name_of(c): int(c["Labels"][_WANTED]) for c in self._client.labelled(_WANTED)}
+        wanted = wanted if driver in held else 0
+        if marks.get(own := driver + _WAITING, 0) != wanted:
+            self._client.remove(own)
+            if wanted:
+                config = {"Image": self._image, "Entrypoint": ["true"]}
+                labels = {ROLE: "workers", _WANTED: str(wanted)}
+                self._client.create(own, config | {"Labels": labels})
+            return False
+        waiting = {
+            name: WaitingDriver("", name, count, marks[name + _WAITING])
+            for name, count in held.items()
+            if name + _WAITING in marks
+        }
+        gpus = {"": len(self.all)}
+        return driver in waiting and must_give_way(waiting[driver], waiting.values(), gpus)
 
     def claims(self) -> list[Claim]:
         """List the containers that are running with GPUs, or are about to."""
@@ -137,8 +159,3 @@ class Gpus:
 def count_in(config: dict[str, Any]) -> int:
     """Return how many GPUs a container's description asks for."""
     return sum(request["Count"] for request in config["HostConfig"].get("DeviceRequests", ()))
-
-
-def none_free(count: int) -> str:
-    """Say why a job waits."""
-    return f"Docker does not have {counted(count, 'GPU')} free"

@@ -18,7 +18,8 @@ import psutil
 from roving.backends import EngineError, JobStatus
 from roving.backends._docker import workers
 from roving.backends._docker.client import Client
-from roving.backends._docker.gpus import Gpus, count_in, none_free
+from roving.backends._docker.gpus import Gpus, count_in
+from roving.backends._gpus import none_free
 from roving.backends._processes import start_apart
 
 QUEUED = ".queued"
@@ -63,7 +64,8 @@ def enqueue(client: Client, gpus: Gpus, driver: Driver) -> None:
     process = start_apart(__name__, stdin=subprocess.PIPE, cwd="/")
     assert process.stdin
     with contextlib.suppress(BrokenPipeError), process.stdin:
-        labels = {_WAITER: _name_of(process.pid), _REASON: none_free(count_in(driver.config))}
+        reason = none_free(count_in(driver.config), ["Docker"])
+        labels = {_WAITER: _name_of(process.pid), _REASON: reason}
         client.create(driver.name + QUEUED, _placeholder(driver, labels))
         process.stdin.write(heading.encode() + b"\n" + driver.archive)
 

@@ -45,7 +45,8 @@ from roving.backends._docker.client import (
     container_config,
     container_of,
 )
-from roving.backends._docker.gpus import Gpus, none_free
+from roving.backends._docker.gpus import Gpus
+from roving.backends._gpus import DEADLOCKED, none_free
 
 _AT_ONCE = 4
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -69,7 +70,7 @@ class DockerWorkers(WorkerJobs):
         self._owner = f"{_PROCESS}-{os.urandom(4).hex()}"
         self._gpus = Gpus(client, settings.image)
         self._waiting: dict[str, tuple[JobSpec, int]] = {}
-        self._next_look = 0.0
+        self._next_look, self._is_marked = 0.0, False
         self._statuses: dict[str, JobStatus] = {}
         self._connections: dict[str, Attachment] = {}
         self._out_of_memory: set[str] = set()
@@ -126,8 +127,23 @@ class DockerWorkers(WorkerJobs):
                 self._statuses[job] = JobStatus("ended", f"can never start: {reason}", True)
             else:
                 too_many = min(too_many, gpus)
-                self._statuses[job] = JobStatus("pending", none_free(gpus), queued=True)
+                self._statuses[job] = JobStatus("pending", none_free(gpus, ["Docker"]), queued=True)
+        self._end_deadlock()
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+
+    def _end_deadlock(self) -> None:
+        """Tell other drivers whether this one's workers all wait, and end them if it must."""
+        wanted = [
+            int(spec.resources.gpu or 0) for spec, _ in self._waiting.values() if not spec.role
+        ]
+        if not self._driver or not (wanted or self._is_marked):
+            return
+        has_some = any(claim.owner == self._owner for claim in self._gpus.claims())
+        self._is_marked = bool(wanted) and not has_some
+        if self._gpus.must_give_way(self._driver, min(wanted) if self._is_marked else 0):
+            self._statuses |= dict.fromkeys(self._waiting, DEADLOCKED)
+            self._waiting.clear()
+            self._end_deadlock()
 
     def _is_hopeless(self, gpus: int) -> bool:
         """Whether a replica's own group, which starts only as a whole, holds the GPUs it needs."""
@@ -195,6 +211,8 @@ class DockerWorkers(WorkerJobs):
             if connection := self._connections.pop(job, None):
                 connection.close()
             self._client.remove(container_of(job))
+        if not self._waiting:
+            self._end_deadlock()
 
     def cancel_all(self) -> None:
         self.cancel(list(self._statuses))

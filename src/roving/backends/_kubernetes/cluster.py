@@ -122,6 +122,11 @@ class Cluster:
         pods = self.api.items("pods", labelSelector=manifests.selector(*jobs))
         return sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
+    def status_of(self, job: str) -> JobStatus | None:
+        """Ask about a driver's or a helper's Job. Returns None if there is none of that name."""
+        found = self.api.get(f"jobs/{job}")
+        return states.of_driver(found, self.pods_of(job), self.warnings) if found else None
+
     def warnings(self) -> dict[str, JobStatus]:
         """Return the latest warning about each pod or Job, by its name. A sweep's runs share it."""
         if time.monotonic() - self._warnings[0] > _SECONDS_OF_SAME_WARNINGS:

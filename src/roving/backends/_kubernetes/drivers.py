@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import math
 import os
 import posixpath
@@ -10,12 +11,12 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from roving._bundle import credentials, programs
 from roving._errors import QueueFull, RovingError, UsageError
-from roving._messages import inform, notice
-from roving._runner.job_runner import SECONDS_TO_STOP
+from roving._messages import notice
+from roving._runner.job_runner import SECONDS_TO_STOP, is_clean_stop
 from roving.backends import (
     HIDDEN,
     DriverJobs,
@@ -27,7 +28,7 @@ from roving.backends import (
     WorkersJob,
 )
 from roving.backends import _containers as containers
-from roving.backends._kubernetes import kueue, limits, manifests, no_restarts, states
+from roving.backends._kubernetes import first_pull, kueue, limits, manifests, no_restarts, states
 from roving.backends._kubernetes.access import Access
 from roving.backends._kubernetes.api import Object, execute, is_deleted, quota_as_full_queue
 from roving.backends._kubernetes.cluster import Cluster
@@ -47,7 +48,7 @@ _CodePlace = tuple[Volume, str]
 _SECONDS_OF_SILENCE = 30
 # If the command has just ended, this runs in the other container, which has no inbox.
 _STOP_RUNNER = f"test ! -d {containers.INBOX} || kill -TERM 1"
-_SECONDS_FOR_OWN_POD, _SECONDS_FOR_PULL = 6.0, 20.0
+_SECONDS_TO_END = SECONDS_TO_STOP + 15
 _SECONDS_OF_SAME_LISTING = 1.0
 _MOST_JOBS_IN_LISTING = 100
 
@@ -58,7 +59,6 @@ class KubernetesDrivers(DriverJobs):
     keeps_output = False  # A node keeps only the last 10 MB of a pod's log.
     default_requeue = 10
     name_rule = f"use up to {LONGEST_NAME} lower-case letters, digits and '-', with a letter first"
-    _tried_images: ClassVar[set[tuple[object, ...]]] = set()
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster.settings)
@@ -198,7 +198,7 @@ class KubernetesDrivers(DriverJobs):
             if not shared or self._join(spec, shared, job):
                 self._start(spec, shared, job, belongings)
                 if self.settings.detach:
-                    self._try_image(spec, job)
+                    first_pull.check(self._cluster, job)
                 return name
         except BaseException:
             with contextlib.suppress(EngineError):
@@ -242,52 +242,12 @@ class KubernetesDrivers(DriverJobs):
                 api.create(manifest)
                 return
 
-    def _try_image(self, spec: DriverSpec, job: Object) -> None:
-        """Refuse a detached run whose image cannot be pulled.
-
-        Kubernetes would try for ever while the pod holds its node, and a Job's deadline would count
-        an honest wait too. If the driver is slow to get a node, a small pod tries in its place.
-        """
-        api, settings, options = self._cluster.api, self.settings, self.settings.options
-        image = settings.image or settings.base_image
-        tried = api.context, api.namespace, image, *options.pull_secrets
-        if tried in self._tried_images:
-            return
-        name, trial = spec.job_name, job_name(f"pull-{spec.id}")
-        options = options._replace(
-            service_account=job["spec"]["template"]["spec"].get("serviceAccountName", ""),
-            tolerations=(*options.tolerations, limits.GPU),
-        )
-        with contextlib.suppress(EngineError), contextlib.ExitStack() as stack:
-            if not self._await_pull([name], 0 if kueue.queue_of_job(job) else _SECONDS_FOR_OWN_POD):
-                inform(f"Checking that the cluster can pull {image}.")
-                api.create(self._cluster.helper(settings._replace(options=options), trial, None))
-                stack.callback(self.remove, trial)
-                self._await_pull([name, trial], _SECONDS_FOR_PULL)
-        self._tried_images.add(tried)
-
-    def _await_pull(self, jobs: list[str], seconds: float) -> bool:
-        """Wait until one of these Jobs is past its pull. Raises if the first can never start."""
-        began = time.monotonic()
-        while (waited := time.monotonic() - began) < seconds:
-            for job in jobs:
-                status = self.status(job) or JobStatus("ended")
-                if status.never_ran and (job == jobs[0] or states.NO_IMAGE in status.reason):
-                    raise RovingError(f"The run was withdrawn, since its job {status.reason}.")
-                if status.state != "pending" or status.reason == states.INSTALLING:
-                    return True
-            time.sleep(0.1 + waited / 10)
-        return False
-
     def status(self, job: str) -> JobStatus | None:
         found = self._listing.take(job)
         status = states.of_driver(*found, self._cluster.warnings) if found else None
-        if not (found and status and status.state != "ended"):  # A listing may be out of date.
-            if not (manifest := self._cluster.api.get(f"jobs/{job}")):
-                return None
-            found = manifest, self._pods(job)
-            status = states.of_driver(*found, self._cluster.warnings)
-        if status.state != "ended" and found[0]["metadata"]["labels"][manifests.ROLE] == "driver":
+        if not status or status.state == "ended":  # A listing may be out of date.
+            status = self._cluster.status_of(job)
+        if status and status.state != "ended":
             self._listing.follow(job)
         return status
 
@@ -339,25 +299,45 @@ class KubernetesDrivers(DriverJobs):
         except (ConnectionError, TimeoutError) as error:
             raise EngineError(f"The connection to the pod {pod} broke: {error}") from None
 
-    def stop(self, job: str) -> None:
+    def stop(self, job: str) -> int | None:
         """End the Job's pod, so that the driver keeps its account while it saves, and then the Job.
 
         It is left with room for no pod, since Kueue would undo a suspension. A pod that holds its
         run's files must stay, so there only the command is stopped.
         """
         self._listing.forget(job)
-        is_held = any(map(states.has_started_with_holder, self._pods(job)))
+        listing = self._cluster.api.call("GET", "pods", labelSelector=manifests.selector(job))
+        is_held = any(map(states.has_started_with_holder, listing["items"]))
         if is_held:
             with open(os.devnull, "w") as nowhere, contextlib.suppress(RovingError):
                 streams = Streams(None, nowhere.fileno(), nowhere.fileno())
                 self.execute(job, ["sh", "-c", _STOP_RUNNER], streams)
         else:
             self._cluster.api.patch(f"jobs/{job}", {"spec": {"parallelism": 0}})
-        deadline = time.monotonic() + SECONDS_TO_STOP + 15
+        deadline, exit_status = time.monotonic() + _SECONDS_TO_END, None
+        if self.settings.discard and any(map(states.is_live, listing["items"])):
+            exit_status = self._await_exit(job, listing["metadata"]["resourceVersion"])
         while time.monotonic() < deadline and any(map(states.is_live, self._pods(job))):
             time.sleep(0.25)
         if not is_held:
             self.remove(job)
+        return exit_status
+
+    def _await_exit(self, job: str, version: str) -> int | None:
+        """Watch a pod end, since it is deleted too soon after that for a poll to see how."""
+        query = {"labelSelector": manifests.selector(job), "resourceVersion": version}
+        watch = self._cluster.api.lines("pods", _SECONDS_TO_END, watch="true", **query)
+        with contextlib.suppress(ConnectionError, EngineError, ValueError):
+            for event in map(json.loads, watch):
+                if event["type"] == "ERROR":
+                    break
+                if ending := states.container_state(event["object"]).get("terminated"):
+                    # In place of 0, a job runner that may be restarted asks for that.
+                    status = 0 if ending["exitCode"] == os.EX_TEMPFAIL else ending["exitCode"]
+                    return 0 if is_clean_stop(status, self.settings.signal) else status
+                if not states.is_live(event["object"]):
+                    break
+        return None
 
     def remove(self, job: str) -> None:
         self._listing.forget(job)

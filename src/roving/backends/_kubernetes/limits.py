@@ -60,7 +60,7 @@ def _bounds(name: str, ranges: list[Object], quotas: list[Object]) -> Bounds:
 
     # Half of a quota, so that a driver leaves room for a worker.
     shares = [_amount(name, each[key]) / 2 for each in quotas if (key := f"limits.{name}") in each]
-    ratios = [_number(text) for text in given("maxLimitRequestRatio")]
+    ratios = [number(text) for text in given("maxLimitRequestRatio")]
     is_counted = any(each.keys() & {name, f"requests.{name}"} for each in quotas)
     return Bounds(
         least=max(amounts("min"), default=0),
@@ -140,7 +140,7 @@ def advice(bounds: Mapping[str, Bounds], cpu_limit: float) -> str:
 def held_by(pod: Object) -> Resources:
     """Return the CPUs and GPUs that a pod's containers request together."""
     asked = [each.get("resources", {}).get("requests", {}) for each in pod.get("containers", ())]
-    cpu, gpu = (sum(_number(each.get(name, 0)) for each in asked) for name in ("cpu", GPU))
+    cpu, gpu = (sum(number(each.get(name, 0)) for each in asked) for name in ("cpu", GPU))
     return Resources(round(cpu, 3), int(gpu))
 
 
@@ -148,20 +148,27 @@ def has_one_job_left(quota: Object) -> bool:
     """Whether other Jobs have left room for just one more in a quota."""
     status = quota.get("status", {})
     hard, used = (
-        _number(status.get(key, {}).get("count/jobs.batch", 0)) for key in ("hard", "used")
+        number(status.get(key, {}).get("count/jobs.batch", 0)) for key in ("hard", "used")
     )
     return used > 0 and hard - used == 1
 
 
+def amounts_in(refusal: str) -> list[dict[str, float]]:
+    """Read what a pod that has exceeded a quota asks for, what is in use, and the limits."""
+    match = re.search(r"requested: (\S+), used: (\S+), limited: (\S*[^\s.])", refusal)
+    lists = (
+        re.findall(r"([^,=]+)=([^,]+)", text) for text in (match.groups() if match else [""] * 3)
+    )
+    return [{key: number(amount) for key, amount in pairs} for pairs in lists]
+
+
 def could_fit(refusal: str) -> bool:
     """Whether a pod that has exceeded a quota would fit in it if no other pod were there."""
-    match = re.search(r"requested: (\S+), used: \S+, limited: (\S+)", refusal)
-    lists = match.groups() if match else ("", "")
-    asked, hard = (dict(re.findall(r"([^,=]+)=([^,]+)", text)) for text in lists)
-    return all(_number(asked[key]) <= _number(hard[key]) for key in asked.keys() & hard.keys())
+    asked, _, hard = amounts_in(refusal)
+    return all(asked[key] <= hard[key] for key in asked.keys() & hard.keys())
 
 
-def _number(quantity: object) -> float:
+def number(quantity: object) -> float:
     """Read a quantity of Kubernetes', such as "500m", "2Gi" or "1e3"."""
     if not (match := _QUANTITY.fullmatch(str(quantity))):
         raise UsageError(f'{quantity!r} in pod_template is not a quantity, as "500m" or "2Gi" is.')
@@ -169,7 +176,7 @@ def _number(quantity: object) -> float:
 
 
 def _amount(name: str, quantity: object) -> float:
-    return _number(quantity) / (_MEGABYTE if name == "memory" else 1)
+    return number(quantity) / (_MEGABYTE if name == "memory" else 1)
 
 
 def _text(name: str, amount: float) -> str:

@@ -28,11 +28,15 @@ _REGISTRY_IS_AWAY = re.compile(
 _NO_SUCH_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
 _NO_SUCH_SECRET = re.compile(r"""secret "[^"]+" not found|couldn't find key \S+ in Secret \S+""")
 DELETED = "was deleted"
+WITHDRAWN = "roving/withdrawn"
+"""The annotation that says why a Job that could never start has been left with no pod."""
 _Warnings = Callable[[], dict[str, JobStatus]]
 
 
 def of_driver(job: Object, pods: list[Object], warnings: _Warnings) -> JobStatus:
     """Judge a driver's Job and its pods, oldest first. Warnings explain a silent wait."""
+    if reason := job["metadata"].get("annotations", {}).get(WITHDRAWN):
+        return JobStatus("ended", reason, permanent=True)
     status = _judge(job, pods, warnings)
     # The pod whose failure ended the Job is no restart.
     is_last = status.state == "ended" and status.exit_status != 0 and not status.never_ran

@@ -241,7 +241,7 @@ class OnClaim(RemoteStorage):
         """Reach a claim through a pod that does nothing else. It ends by itself when it is idle."""
         with storage_session():
             helpers = once_per_session((self, volume), self._helpers)
-            status = self._drivers.status(helpers[-1]) if helpers else None
+            status = self._cluster.status_of(helpers[-1]) if helpers else None
             if not (status and status.state == "running"):
                 self._start_helper(volume, self._cluster.settings.image, helpers)
             yield Files(self._drivers, helpers[-1])
@@ -264,7 +264,7 @@ class OnClaim(RemoteStorage):
         helpers.append(name)
         began, said = time.monotonic(), ""
         while True:
-            status = self._drivers.status(name) or JobStatus("ended", "was deleted")
+            status = self._cluster.status_of(name) or JobStatus("ended", "was deleted")
             if status.state == "running":
                 return None
             if status.never_ran and "python3" in status.reason and image:

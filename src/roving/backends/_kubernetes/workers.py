@@ -16,7 +16,7 @@ from roving._messages import notice
 from roving._variables import RUN_ID
 from roving.backends import EVERY_ADDRESS, EngineError, JobSpec, JobStatus, WorkerJobs
 from roving.backends import _containers as containers
-from roving.backends._kubernetes import api, kueue, manifests, states
+from roving.backends._kubernetes import api, deadlock, kueue, manifests, states
 from roving.backends._kubernetes.api import Object
 from roving.backends._kubernetes.cluster import Cluster, PodWatcher
 from roving.backends._kubernetes.manifests import job_name
@@ -54,6 +54,7 @@ class KubernetesWorkers(WorkerJobs):
         self._statuses: dict[str, JobStatus] = {}
         self._pods: dict[str, str] = {}
         self._warned: dict[str, JobStatus] = {}
+        self._is_marked = self._gives_way = False
         self._ask_at, self._pause = 0.0, _SECONDS_UNEXPLAINED
 
     def listen_address(self) -> str | None:
@@ -137,16 +138,13 @@ class KubernetesWorkers(WorkerJobs):
         known = {job: self._statuses.get(job, JobStatus("pending")) for job in ids}
         self._name_preemptions(known)
         silent = [job for job, status in known.items() if status[:2] == ("pending", "")]
-        if silent and time.monotonic() > self._ask_at:
+        if is_due := bool(silent) and time.monotonic() > self._ask_at:
             self._pause = min(2 * self._pause, _LONGEST_BETWEEN_WARNINGS)
             self._ask_at = time.monotonic() + self._pause
             self._warned = self._cluster.warnings()
-        is_starved = not any(status.state == "running" for status in known.values())
-        is_behind_driver = is_starved and manifests.POD_UID in os.environ
-        for job in silent:
-            known[job] = status = self._explain(job) or known[job]
-            if is_behind_driver and status.queued and "quota" in status.reason:
-                known[job] = status._replace(reason=status.reason + _BEHIND_DRIVER)
+        known |= {job: status for job in silent if (status := self._explain(job))}
+        if manifests.POD_UID in os.environ:
+            known |= self._waits_behind_drivers(known, is_due)
         for name, (made, renewed) in list(self._on_trial.items()):
             if all(job in known and known[job].state != "pending" for job in self._wanted[name]):
                 self._set_deadline(name, None)
@@ -156,6 +154,25 @@ class KubernetesWorkers(WorkerJobs):
                 self._set_deadline(name, manifests.deadline(self.settings, now - made))
                 self._on_trial[name] = made, now
         return known
+
+    def _waits_behind_drivers(
+        self, known: dict[str, JobStatus], is_due: bool
+    ) -> dict[str, JobStatus]:
+        """If all of this driver's workers wait for quota, say that drivers hold some of it."""
+        is_starved = not any(status.state == "running" for status in known.values())
+        waits = {j: s for j, s in known.items() if is_starved and s.queued and "quota" in s.reason}
+        with contextlib.suppress(EngineError):  # It may have an account of the user's own.
+            if bool(waits) != self._is_marked:
+                self._is_marked, self._gives_way = bool(waits), False
+                deadlock.mark(self._cluster.api, self._is_marked)
+            if waits and is_due:
+                refusal = next(iter(waits.values())).reason
+                self._gives_way = deadlock.must_give_way(self._cluster.api, refusal)
+        advice = deadlock.REASON if self._gives_way else _BEHIND_DRIVER
+        return {
+            job: status._replace(reason=status.reason + advice, queued=not self._gives_way)
+            for job, status in waits.items()
+        }
 
     def _name_preemptions(self, known: dict[str, JobStatus]) -> None:
         """Tell a pod that Kueue took back from one that someone deleted. Only its Job shows it."""

@@ -19,7 +19,7 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -35,6 +35,7 @@ from roving.backends._ray.task_setup import RECEIVER, SENDERS_SOCKET
 # Ray gives a worker a minute to start, and the first on a node waits for its sender.
 _SECONDS_TO_CONNECT = 20
 _SECONDS_OF_SILENCE = 60
+_SECONDS_BETWEEN_REPORTS = 0.5
 _READ_BYTES = 1 << 20
 
 
@@ -81,7 +82,7 @@ async def _send(credentials: dict[str, str], folder: str, host: str, port: int) 
     workers = socket.socket(socket.AF_UNIX)
     workers.bind(SENDERS_SOCKET)
     workers.listen(socket.SOMAXCONN)
-    threading.Thread(target=_answer, args=(workers, files), daemon=True).start()
+    threading.Thread(target=_answer, args=(workers, files, write), daemon=True).start()
     write(Kind.MESSAGE, json.dumps([socket.gethostname(), folder]).encode())
     async for kind, payload in _packets(reader):
         if kind == Kind.FILES:
@@ -93,15 +94,30 @@ async def _send(credentials: dict[str, str], folder: str, host: str, port: int) 
     files.stop()
 
 
-def _answer(workers: socket.socket, files: FileSync) -> None:
-    """Send each worker that calls a byte, once the driver has all that was written before."""
+def _answer(workers: socket.socket, files: FileSync, write: Callable[[Kind, bytes], None]) -> None:
+    """Send each worker that calls a byte, once the driver has all that was written before.
+
+    Meanwhile, keep the receiver told of the files that would be lost with this node.
+    """
+    told: list[str] = []
+
+    def report() -> None:
+        nonlocal told
+        if (unsent := files.unsent()) != told:
+            write(Kind.MESSAGE, json.dumps(told := unsent).encode())
 
     def release(worker: socket.socket) -> None:
+        report()
         with worker, contextlib.suppress(OSError):
             worker.send(b".")
 
+    workers.settimeout(_SECONDS_BETWEEN_REPORTS)
     while True:
-        worker = workers.accept()[0]
+        try:
+            worker = workers.accept()[0]
+        except TimeoutError:
+            report()
+            continue
         if files.is_behind():
             files.send_changes(functools.partial(release, worker))
         else:
@@ -165,6 +181,9 @@ class _Node(transfer.Peer):
         self._writer, self._host, self._folder = writer, host, folder
         self._merges, self._given = merges, given
         self._problems: set[str] = set()
+        self._unsent: dict[str, int] = {}
+        """The files that it has yet to send, each with the time that its copy here had then."""
+        self._arriving: dict[str, int] = {}
         self._warnings: list[str] = []
         self._heard = asyncio.Event()
         self._is_connected = self._is_up_to_date = True
@@ -176,19 +195,25 @@ class _Node(transfer.Peer):
             async for kind, payload in incoming:
                 if kind == Kind.FILES:
                     self._receive(payload)
+                elif payload:
+                    self._unsent = {name: self._time_here(name) for name in json.loads(payload)}
                 else:
                     self._is_up_to_date = True
                 self._heard.set()
         finally:
             self._is_connected = False
             self._heard.set()
+            self._unsent |= self._arriving if self._partial else {}
             self._discard_partial()
             self._writer.close()
         # An autoscaler removes nodes as a matter of course, and Ray runs a lost task again.
-        self._warnings.append(
-            f"{self._host} was lost. What its tasks wrote before their last results has come, and "
-            f"anything later is in {self._folder} there."
-        )
+        self._warnings.append(f"{self._host} was lost. The files of its finished tasks have come.")
+
+    def _time_here(self, name: str) -> int:
+        root, _, path = name.partition("/")
+        with contextlib.suppress(OSError):
+            return os.stat(os.path.join(self._merges[root].folder, path)).st_mtime_ns
+        return 0
 
     async def finish(self) -> str:
         """Fetch all that is left. Return what could not be brought, and where it is."""
@@ -206,6 +231,11 @@ class _Node(transfer.Peer):
                     f"{self._host} does not answer, so whatever its tasks wrote after their last "
                     f"results is only in {self._folder} there. {advice}"
                 )
+        # A task that Ray has run again has written the file anew.
+        lost = [name for name, when in self._unsent.items() if self._time_here(name) == when]
+        if lost and not self._is_connected:
+            names = listed([name.partition("/")[2] for name in lost])
+            return f"{self._host} was lost before it had sent {names}, from {self._folder} there."
         if self._problems:
             return (
                 f"{listed(sorted(self._problems))} could not be brought from {self._host}, and is "
@@ -228,6 +258,7 @@ class _Node(transfer.Peer):
                     yield packet("left out" if path in full else "folder", f"{root}/{path}")
 
     def _folder_for_partial(self, name: str) -> str:
+        self._arriving = {name: self._time_here(name)}
         return self._merges[name.partition("/")[0]].folder
 
     def _store(self, operation: str, name: str, source: str) -> None:

@@ -25,8 +25,9 @@ from roving._runner.job_runner import SECONDS_TO_STOP
 from roving._variables import HOST
 from roving.backends import DriverSpec, JobStatus, Resources, Settings, Streams, WorkersJob
 from roving.backends import _hosts as hosts
+from roving.backends._gpus import drivers_beside_a_worker, none_free
 from roving.backends._hosts import HostDrivers, name_of
-from roving.backends._ssh.hosts import HostSet, no_gpus_free, start, together
+from roving.backends._ssh.hosts import HostSet, start, together
 
 _SECONDS_FRESH = 0.5
 
@@ -64,7 +65,8 @@ class SshDrivers(HostDrivers):
             ) from None
 
     def capacity(self, needs: Resources) -> int:
-        return sum(needs.fits_in(host.size) for host in self._hosts.large_enough(needs).values())
+        count = sum(needs.fits_in(host.size) for host in self._hosts.large_enough(needs).values())
+        return drivers_beside_a_worker(count, needs, self.settings)
 
     def check(self) -> None:
         self._hosts.on_all(self._hosts.options.hosts, lambda host: self._hosts.ask(host, "check"))
@@ -195,7 +197,7 @@ class SshDrivers(HostDrivers):
         name = spec.job_name + QUEUED
         self._hosts.ask(first, "queue", name, given=json.dumps(request).encode() + b"\n" + given)
         if self.settings.detach:
-            inform(f"{spec.name} is pending: {no_gpus_free(shares[first]['gpus'], list(shares))}")
+            inform(f"{spec.name} is pending: {none_free(shares[first]['gpus'], list(shares))}")
         return f"{name}@{','.join(shares)}"
 
     def _locate(self, job: str) -> str:
@@ -230,9 +232,7 @@ class SshDrivers(HostDrivers):
             return None
         if facts["is_alive"] and name_of(job).endswith(QUEUED):
             placement, lost = facts["placement"], sorted(facts["lost"].split())
-            reason = no_gpus_free(
-                placement["gpus"], [h for h in placement["hosts"] if h not in lost]
-            )
+            reason = none_free(placement["gpus"], [h for h in placement["hosts"] if h not in lost])
             aside = f", and {host} cannot reach {', '.join(lost)}" if lost else ""
             return JobStatus("pending", reason + aside, queued=True)
         if facts["is_alive"]:

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import util
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from roving._bundle import programs
 from roving._bundle.environment import InstallPlan, for_project
 from roving._errors import RovingError, Unreachable, UsageError
-from roving._messages import counted, notice
+from roving._messages import notice
 from roving._runner.host_helper import HOST_GPUS
 from roving._variables import HOST
 from roving.backends import Resources, Settings
@@ -55,6 +55,8 @@ class Host(NamedTuple):
     python: str
     is_ready: bool
     has_folder: bool
+    waiting: list[list[int]]
+    """The process id, the GPUs held and the GPUs wanted of each driver whose workers all wait."""
 
     @property
     def size(self) -> Resources:
@@ -211,12 +213,6 @@ def failure(host: str, operation: str, status: int, said: str) -> RovingError:
     message = f"Cannot reach {host}: {evidence.rstrip('.')}."
     advice = [text.format(host=host) for sign, text in _ADVICE.items() if sign in said]
     return RovingError(f"{message} {advice[0]}") if advice else Unreachable(message)
-
-
-def no_gpus_free(count: int, names: Collection[str]) -> str:
-    """Say why a job waits."""
-    lack = f"{', '.join(names)} does not have" if len(names) == 1 else "no host has"
-    return f"{lack} {counted(count, 'GPU')} free"
 
 
 def together(errors: Iterable[RovingError]) -> RovingError:

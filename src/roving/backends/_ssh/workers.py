@@ -21,11 +21,18 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import IO
 
-from roving._errors import UsageError
+from roving._runner import gpu_claims
 from roving._runner.bootstrap import INDEX_VARIABLE
 from roving._runner.host_helper import HELD_GPUS, NO_GPUS_FREE
 from roving._variables import HOST
 from roving.backends import JobSpec, JobStatus, Resources, Settings, WorkerJobs
+from roving.backends._gpus import (
+    DEADLOCKED,
+    WaitingDriver,
+    held_by_driver,
+    must_give_way,
+    none_free,
+)
 from roving.backends._processes import text_in
 from roving.backends._ssh import hosts
 
@@ -35,6 +42,7 @@ _STARTING_AT_ONCE = 6
 _JOBS_ON_A_MASTER = 7
 _SECONDS_TO_END = 3
 _LONGEST_PAUSE_FOR_GPUS = 15.0
+_SECONDS_BETWEEN_LOOKS = 10.0
 # With no session left, `ssh` tries a login of its own, and hosts ban those who fail too often.
 _LONGEST_PAUSE_FOR_SESSIONS = 600.0
 
@@ -98,6 +106,8 @@ class SshWorkers(WorkerJobs):
         self._jobs: dict[str, _Job] = {}
         self._ending: list[subprocess.Popen[bytes]] = []
         self._refusals: dict[str, _Refusal] = {}
+        self._mark = contextlib.ExitStack()
+        self._marked_for, self._next_look = 0, 0.0
 
     def count_host_kinds(self) -> int:
         return len(self._hosts.reachable)
@@ -115,12 +125,9 @@ class SshWorkers(WorkerJobs):
         return min(wanted, *fits) if resources.cpu or resources.memory else wanted
 
     def submit(self, spec: JobSpec, count: int) -> list[str]:
-        gpus = spec.resources.gpu or 0
+        gpus = int(spec.resources.gpu or 0)
         if all(self._gpus_of(host) < gpus for host in self._hosts.large_enough(spec.resources)):
-            raise UsageError(
-                f"The driver holds the GPUs that a job of gpu={gpus} would need. Lower `--gpu`, "
-                "or use --workers-on local, so that workers share the driver's."
-            )
+            raise held_by_driver(gpus)
         jobs = {f"{spec.name}-{index}": _Job(spec, index) for index in range(count)}
         self._jobs |= jobs
         self._start_those_waiting()
@@ -133,6 +140,7 @@ class SshWorkers(WorkerJobs):
                 self._poll(job, job.process)
         self._start_those_waiting()
         self._end_hopeless_replicas()
+        self._end_deadlock()
         return {job_id: self._jobs[job_id].status for job_id in ids}
 
     def _poll(self, job: _Job, process: subprocess.Popen[bytes]) -> None:
@@ -199,6 +207,33 @@ class SshWorkers(WorkerJobs):
                 reason = f"can never start: the replicas need more GPUs than there are ({counts})"
                 job.status = JobStatus("ended", reason, permanent=True)
 
+    def _end_deadlock(self) -> None:
+        """Tell other drivers whether this one's workers all wait, and end them if it must."""
+        if not (held := int(os.environ.get(HELD_GPUS, 0))):
+            return
+        jobs = [job for job in self._jobs.values() if job.gpus and job.status.state != "ended"]
+        has_some = any(job.status.state == "running" for job in jobs)
+        wanted = 0 if has_some else min((job.gpus for job in jobs), default=0)
+        if wanted != self._marked_for:
+            self._mark.close()
+            if wanted:
+                self._mark.enter_context(gpu_claims.mark_waiting(held, wanted))
+            self._marked_for, self._next_look = wanted, time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        if not wanted or time.monotonic() < self._next_look:
+            return
+        found, failed = self._hosts.on_each(self._hosts.reachable, self._hosts.describe)
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        own = WaitingDriver(os.environ[HOST], str(os.getpid()), held, wanted)
+        waiting = [
+            WaitingDriver(name, str(pid), *counts)
+            for name, host in found.items()
+            for pid, *counts in host.waiting
+        ]
+        if not failed and must_give_way(own, waiting, {n: len(h.gpus) for n, h in found.items()}):
+            for job in jobs:
+                self._close(job)
+                job.status = DEADLOCKED
+
     def _choose_host(self, job: _Job, placed: list[_Job]) -> str | None:
         """Choose the least loaded host that may have room. CPUs may be shared, and GPUs may not."""
         sizes = self._hosts.large_enough(job.spec.resources)
@@ -230,7 +265,7 @@ class SshWorkers(WorkerJobs):
                 f"sshd on {', '.join(full)} allows its ControlMaster no more sessions "
                 "(MaxSessions). Raise `workers_per_job`, so that workers need fewer"
             )
-        return hosts.no_gpus_free(job.gpus, self._hosts.large_enough(job.spec.resources))
+        return none_free(job.gpus, self._hosts.large_enough(job.spec.resources))
 
     def _start(self, job: _Job, host: str) -> None:
         variables = {INDEX_VARIABLE: str(job.index), HOST: host}
@@ -258,7 +293,8 @@ class SshWorkers(WorkerJobs):
         for job in filter(None, (self._jobs.pop(job_id, None) for job_id in ids)):
             self._try_again_soon(job.status.host)
             self._close(job)
-        if not self._jobs:  # No later poll will reap them.
+        if not self._jobs:  # There will be no later poll.
+            self._end_deadlock()
             while self._ending:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._ending.pop().wait(_SECONDS_TO_END)

@@ -2,8 +2,9 @@
 
 import pytest
 
+from roving import UsageError
 from roving.backends import DriverSpec, JobSpec, Resources, Settings, Volume
-from roving.backends._kubernetes import kueue, limits, manifests
+from roving.backends._kubernetes import kueue, limits, manifests, pod_template
 from roving.backends._options import KubernetesOptions
 
 pytestmark = pytest.mark.pure
@@ -114,3 +115,25 @@ def test_cpus_within_a_namespaces_rules(limit_range, quota, cpu, requested, limi
     needs = Resources(cpu)
     fitted = limits.fitted(limits.resources(needs), bounds, limits.usual(needs))
     assert (fitted["requests"], fitted["limits"].get("cpu")) == ({"cpu": requested}, limit)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("metadata:\n  annotations:\n    note:\xa0a", "got `str` - at `.*annotations`"),
+        ("metadata: {labels: {since: 2024-01-02}}", "got `date`"),
+        ("spec:\n  containers:", "got `null` - at `.*containers`"),
+        ("spec:\n\tpriority: 1", "line 2.*Indent with spaces"),
+        ("spec: {priority: 1}\nspec: {}", "line 2, one table has spec twice"),
+    ],
+)
+def test_a_mistake_in_a_pod_template_is_named(text, said, tmp_path):
+    (tmp_path / "pod.yaml").write_text(text)
+    with pytest.raises(UsageError, match=said):
+        pod_template.read(str(tmp_path / "pod.yaml"))
+
+
+def test_a_mode_in_a_pod_template_is_octal(tmp_path):
+    (tmp_path / "pod.yaml").write_text("spec: {volumes: [{secret: {defaultMode: 0400}}]}")
+    (volume,) = pod_template.read(str(tmp_path / "pod.yaml"))["spec"]["volumes"]
+    assert volume["secret"]["defaultMode"] == 0o400

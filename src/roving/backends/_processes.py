@@ -20,9 +20,10 @@ def start_apart(module: str, *arguments: str, **options: Any) -> subprocess.Pope
 
     `options` are those of `subprocess.Popen`. By default the process has no input or output.
     """
-    silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    for stream in ("stdin", "stdout", "stderr"):
+        options.setdefault(stream, subprocess.DEVNULL)
     command = [*python_command(sys.executable, [], module), *arguments]
-    process = subprocess.Popen(command, start_new_session=True, **silent | options)
+    process: subprocess.Popen[bytes] = subprocess.Popen(command, start_new_session=True, **options)
     reap_later(process)
     return process
 
@@ -30,8 +31,8 @@ def start_apart(module: str, *arguments: str, **options: Any) -> subprocess.Pope
 def call(command: list[str], streams: Streams, **options: Any) -> int:
     """Run a command with these streams, and return its exit status."""
     stdin = subprocess.DEVNULL if streams.stdin is None else streams.stdin
-    output = {"stdout": streams.stdout, "stderr": streams.stderr}
-    return subprocess.call(command, stdin=stdin, **output | options)
+    options |= {"stdin": stdin, "stdout": streams.stdout, "stderr": streams.stderr}
+    return subprocess.call(command, **options)
 
 
 def text_in(log: IO[bytes]) -> str:

@@ -1,6 +1,7 @@
 """How a run stands, and how its end is decided from its job's status and its own record."""
 
 import dataclasses
+import signal
 from typing import Any
 
 from roving._runner import job_runner, run_record
@@ -48,6 +49,14 @@ def judge_stop(record: Record | None) -> Ending:
     if record and record.state == "stopped" and record.error:
         return Ending("stopped", record.error, record.exit_status)
     return Ending("stopped", job_runner.TOO_SLOW if record and record.state == "running" else "")
+
+
+def judge_failed_stop(exit_status: int) -> Ending:
+    """Decide the same from its job's exit status alone, if that is not one of a clean stop."""
+    if exit_status == 128 + signal.SIGKILL:
+        return Ending("stopped", job_runner.TOO_SLOW, exit_status)
+    reason = f"The command exited with status {exit_status} {run_record.AFTER_STOP}."
+    return Ending("failed", reason, exit_status)
 
 
 @dataclasses.dataclass(frozen=True)

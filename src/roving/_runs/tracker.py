@@ -29,7 +29,15 @@ from roving._runs import index, lookup, outputs
 from roving._runs.index import Ending, Entry
 from roving._runs.lease import live_holder
 from roving._runs.record import Record, read_metrics, read_record
-from roving._runs.status import LIVE, OUT_OF_MEMORY, UNKNOWN, RunStatus, judge, judge_stop
+from roving._runs.status import (
+    LIVE,
+    OUT_OF_MEMORY,
+    UNKNOWN,
+    RunStatus,
+    judge,
+    judge_failed_stop,
+    judge_stop,
+)
 from roving.backends import Backend, DriverJobs, Gone, JobStatus, NotThere, storage_session
 from roving.backends import _remote_commands as remote_commands
 
@@ -363,11 +371,13 @@ class Tracker:
             raise RovingError(f"{self.name} was not started by Roving here. End its process.")
         status = self.job_status()
         self.update(was_asked_to_stop=True)
-        self.drivers.stop(self.entry.job)
+        exit_status = self.drivers.stop(self.entry.job)
         with storage_session():
             if status and status.state == "pending":
                 self.update(ending=Ending("stopped"))
                 self.expect_no_files(status)
+            elif exit_status:
+                self.update(ending=judge_failed_stop(exit_status))
             else:
                 self.update(ending=self._ending_after_stop(thorough=True))
             ending = self.conclude()

@@ -24,7 +24,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
-from roving._core import join_script, spawn, supervisor
+from roving._core import spawn, supervisor
+from roving._core.listener import JobListener
 from roving._core.routing import here, job_of
 
 ADDRESS = "BENCHMARKS_NURSERY"
@@ -48,7 +49,7 @@ def forked_workers(kind: str) -> Iterator[int]:
             raise RuntimeError("The join script does not name the supervisor as expected.")
         return script.replace(field(supervisor.__name__), field(__name__)).encode()
 
-    usual = join_script.program
+    usual = JobListener.join_script
     with tempfile.TemporaryDirectory() as folder, listening(f"{folder}/nursery") as server:
         variables = {ADDRESS: server.getsockname(), "PYTHONPATH": str(Path(__file__).parents[1])}
         nursery = subprocess.Popen(
@@ -61,7 +62,7 @@ def forked_workers(kind: str) -> Iterator[int]:
         try:
             with (
                 mock.patch.dict(os.environ, variables),
-                mock.patch.object(join_script, "program", program),
+                mock.patch.object(JobListener, "join_script", program),
             ):
                 yield nursery.pid
         finally:

@@ -56,8 +56,9 @@ class LockAbandoned(RovingError):
 
 
 class Stopped(BaseException):
-    """The command line got SIGINT or SIGTERM. It is not a `KeyboardInterrupt`, which Typer would
-    turn into a silent exit.
+    """The command line got SIGINT or SIGTERM.
+
+    It is not a `KeyboardInterrupt`, which Typer would turn into a silent exit.
     """
 
 

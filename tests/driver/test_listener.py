@@ -49,7 +49,8 @@ class Canary:
 def test_a_pickle_in_the_clear_is_dropped_unread(jobs, tmp_path, sends_preamble):
     with call(jobs) as sock:
         sock.sendall(
-            jobs._job_credentials.preamble * sends_preamble + pickle.dumps(Canary(tmp_path / "ran"))
+            jobs._listener.job_credentials.preamble * sends_preamble
+            + pickle.dumps(Canary(tmp_path / "ran"))
         )
         assert is_dropped(sock)
     assert not (tmp_path / "ran").exists()
@@ -57,16 +58,18 @@ def test_a_pickle_in_the_clear_is_dropped_unread(jobs, tmp_path, sends_preamble)
 
 def handshake(jobs, context):
     sock = call(jobs)
-    sock.sendall(jobs._job_credentials.preamble)
+    sock.sendall(jobs._listener.job_credentials.preamble)
     return context.wrap_socket(sock)
 
 
 def test_tls_without_the_runs_key_is_never_heard(jobs, monkeypatch):
     heard = []
-    monkeypatch.setattr(jobs, "on_message", lambda link, hello: (heard.append(hello), link.abort()))
+    monkeypatch.setattr(
+        jobs._listener, "on_message", lambda link, hello: (heard.append(hello), link.abort())
+    )
     anonymous = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     another_runs = _tls.issue()[1].context(server=False)
-    genuine = jobs._job_credentials.context(server=False)
+    genuine = jobs._listener.job_credentials.context(server=False)
     for name, context in {"anonymous": anonymous, "other": another_runs, "own": genuine}.items():
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         with contextlib.suppress(OSError), handshake(jobs, context) as sock:
@@ -91,8 +94,8 @@ def test_a_crowd_of_silent_callers_neither_stalls_the_listener_nor_grows_it(jobs
 
 
 def test_the_key_is_in_no_command_line_environment_or_named_file(jobs, pool):
-    key = jobs._job_credentials.key.splitlines()[1]
-    assert key not in repr(jobs._job_credentials)
+    key = jobs._listener.job_credentials.key.splitlines()[1]
+    assert key not in repr(jobs._listener.job_credentials)
     family = psutil.Process().children(recursive=True)
     assert len(family) >= 4
     for process in family:

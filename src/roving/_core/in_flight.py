@@ -11,21 +11,24 @@ could end raises an error once they have died, and the error says how they died.
 from __future__ import annotations
 
 import contextlib
+import functools
 import socket
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from roving._core import loop
 from roving._core.routing import Endpoint, here
 from roving._core.wire import pickling
-from roving._core.wire.frames import Parts
 from roving._errors import WorkerLost
 
 if TYPE_CHECKING:
+    from roving._core.spawn import WorkerExit
     from roving._core.worker_handle import WorkerHandle
+
+_T = TypeVar("_T")
 
 
 class InFlightReference:
@@ -41,6 +44,10 @@ class InFlightReference:
         self.endpoint = here.serve(self._on_claim)
         if _packing.references is not None:
             _packing.references.append(self)
+
+    @property
+    def ending(self) -> WorkerExit | None:
+        return self.recipient.ending if self.recipient else None
 
     def _on_claim(self, stream: socket.socket, origin: str) -> None:
         stream.close()
@@ -72,29 +79,15 @@ class _Packing(threading.local):
 _packing = _Packing()
 
 
-@contextlib.contextmanager
-def recording(reusable: bool) -> Iterator[list[InFlightReference]]:
-    """Collect the references that are made within the block, and end them if it raises."""
-    outer = _packing.references
-    _packing.references = references = list[InFlightReference]()
-    try:
-        yield references
-    except BaseException:
-        end(references)
-        raise
-    finally:
-        _packing.references = outer
-    for reference in references:
-        reference.reusable = reusable
-
-
-def pack(value: object, reusable: bool = False) -> tuple[Parts, list[InFlightReference]]:
-    """Return `value` packed, and the references made. `recording` would be too slow."""
+def record(
+    pickle: Callable[[Any], _T], value: object, reusable: bool = False
+) -> tuple[_T, list[InFlightReference]]:
+    """Return `pickle(value)`, and the references that it made. They are ended if it raises."""
     outer = _packing.references
     references: list[InFlightReference] = []
     _packing.references = references
     try:
-        parts = pickling.pack(value)
+        pickled = pickle(value)
     except BaseException:
         end(references)
         raise
@@ -102,7 +95,10 @@ def pack(value: object, reusable: bool = False) -> tuple[Parts, list[InFlightRef
         _packing.references = outer
     for reference in references:
         reference.reusable = reusable
-    return parts, references
+    return pickled, references
+
+
+pack = functools.partial(record, pickling.pack)
 
 
 PATIENCE_SECONDS = 0.25
@@ -122,7 +118,7 @@ class Recipients:
 
     def add(self, reference: InFlightReference) -> None:
         self._untraceable |= any(earlier.recipient is None for earlier in self._references)
-        alive = [old for old in self._references if old.recipient and not old.recipient.ending]
+        alive = [old for old in self._references if old.recipient and not old.ending]
         self._references = [*self._failed()[:1], *alive, reference]
         if waiter := self._waiter():
             # A blocked call then raises `BlockingIOError`, which costs a quick one nothing.
@@ -141,9 +137,7 @@ class Recipients:
 
     def have_all_died(self) -> bool:
         """Whether the recipients have all ended, and at least one by failing."""
-        ended = all(
-            reference.recipient and reference.recipient.ending for reference in self._references
-        )
+        ended = all(reference.ending for reference in self._references)
         return ended and self.may_be_lost() and bool(self._failed())
 
     def explain(self, kind: type[Exception], problem: str) -> Exception:
@@ -155,13 +149,7 @@ class Recipients:
         return error
 
     def _failed(self) -> list[InFlightReference]:
-        return [
-            reference
-            for reference in self._references
-            if reference.recipient
-            and reference.recipient.ending
-            and reference.recipient.ending.exitcode
-        ]
+        return [each for each in self._references if each.ending and each.ending.exitcode]
 
 
 def blame(worker: WorkerHandle | None, kind: type[Exception], problem: str) -> Exception:

@@ -10,7 +10,6 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from roving._core import loop, reporting, usage
 from roving._core.file_sync import JobFiles
@@ -31,20 +30,13 @@ _LEAST_SECONDS_FOR_ENGINES_REASON = 5.0
 _SECONDS_QUEUED = 7 * 86400.0
 
 
-class GroupOfJob(GroupOfWorker, Protocol):
-    """What jobs need to know of the `WorkerGroup` whose workers they hold."""
-
-    @property
-    def workers_per_job(self) -> int: ...
-
-
 class Job:
     """One job: its places for workers, and its link once its supervisor has called."""
 
     def __init__(
         self,
         name: str,
-        group: GroupOfJob,
+        group: GroupOfWorker,
         on_end: Callable[[Job], None] = lambda job: None,
         poller: Poller | None = None,
     ) -> None:
@@ -192,9 +184,7 @@ class Job:
             self._lose(status.reason, log, status.permanent and not self.link)
 
     def _ping(self) -> None:
-        """Ping the job. Silence is counted in pings, so a pause of the driver's is not held against
-        it.
-        """
+        """Ping the job. Silence is counted in pings, which forgives a pause of the driver's."""
         assert self.link
         self._silent_pings = 0 if self.link.heard else self._silent_pings + 1
         self.link.heard = False

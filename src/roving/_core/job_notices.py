@@ -13,7 +13,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from roving._core import loop
-from roving._core.job import GroupOfJob, Job
+from roving._core.job import Job
+from roving._core.worker_handle import GroupOfWorker
 from roving._messages import counted, inform, notice
 from roving._variables import RUN_NAME, WORK_DIR
 from roving.backends import JobStatus
@@ -26,7 +27,7 @@ _SECONDS_BETWEEN_LOSSES = 30.0
 class PendingJobs:
     """Says why workers are pending: once, and again if the reason changes or more of them run."""
 
-    def __init__(self, jobs: Mapping[GroupOfJob, Sequence[Job]]) -> None:
+    def __init__(self, jobs: Mapping[GroupOfWorker, Sequence[Job]]) -> None:
         self._jobs = jobs
         self._due: set[str] = set()
         self._told: dict[str, dict[str, tuple[int, int]]] = {}

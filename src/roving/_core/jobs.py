@@ -1,8 +1,7 @@
 """All of a driver's workers' jobs on one backend.
 
 `Jobs` asks for jobs, places workers in them, and submits them as the site's limit allows. It runs
-on the I/O thread, and leaves calls of the engine to the `Poller`. `ExternalJobs` accepts jobs that
-no backend started.
+on the I/O thread, and leaves calls of the engine to the `Poller`.
 """
 
 from __future__ import annotations
@@ -19,22 +18,20 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from roving import _stdlib, _tls
-from roving._core import file_sync, join_script, loop, reporting, versions
-from roving._core.job import GroupOfJob, Job
+from roving import _stdlib
+from roving._core import file_sync, loop
+from roving._core.job import Job
 from roving._core.job_notices import LostJobs, PendingJobs
 from roving._core.link import Link, Message
 from roving._core.listener import JobListener
 from roving._core.poller import Poller
 from roving._core.routing import here
-from roving._core.worker_handle import WorkerHandle
+from roving._core.worker_handle import GroupOfWorker, WorkerHandle
 from roving._variables import RUN_NAME
-from roving.backends import EVERY_ADDRESS, Backend, JobSpec, JobStatus, Resources
+from roving.backends import Backend, JobSpec, JobStatus, Resources
 
 if TYPE_CHECKING:
     import asyncio
-
-    from roving._bundle.bundle import Bundle
 
 _AFTER_CHILDREN_ARE_JOINED = -10
 _SECONDS_AFTER_REFUSAL = 10.0
@@ -67,8 +64,8 @@ class _SubmitQueue:
 
     def __init__(self, send: Callable[[list[Job]], None], on_hold: Callable[[Job], None]) -> None:
         self._send, self._on_hold = send, on_hold
-        self._waiting: dict[GroupOfJob, dict[Job, None]] = {}
-        self._taken: dict[GroupOfJob, set[Job]] = {}
+        self._waiting: dict[GroupOfWorker, dict[Job, None]] = {}
+        self._taken: dict[GroupOfWorker, set[Job]] = {}
         self._sent: dict[Job, None] | None = None
         self._freed = 0
         self._pause = 0.0
@@ -148,16 +145,15 @@ class Jobs:
     """All of a driver's jobs on one backend. Any thread may make it; the I/O thread uses it."""
 
     def __init__(self, backend: Backend) -> None:
-        self._settings = backend.settings
         self._by_name: dict[str, Job] = {}
-        self._by_group: defaultdict[GroupOfJob, list[Job]] = defaultdict(list)
-        self._refused: weakref.WeakSet[GroupOfJob] = weakref.WeakSet()
+        self._by_group: defaultdict[GroupOfWorker, list[Job]] = defaultdict(list)
+        self._refused: weakref.WeakSet[GroupOfWorker] = weakref.WeakSet()
         self._granted: dict[tuple[Resources, int], Resources | None] = {}
         """What the last job of each size was given. A short one may end between two polls."""
         self._pending, self._lost = PendingJobs(self._by_group), LostJobs()
         self._queue = _SubmitQueue(self._submit, self._pending.explain_soon)
-        own, self._job_credentials = _tls.issue()
-        self._listener = JobListener(backend.workers.listen_address(), own, self, backend.settings)
+        host = backend.workers.listen_address()
+        self._listener = JobListener(host, backend.settings, self._on_hello)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
         if backend.isolated:
             file_sync.start()
@@ -165,22 +161,22 @@ class Jobs:
         _stdlib.finalize(None, self._poller.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
         _stdlib.finalize(None, self._lost.tell, _AFTER_CHILDREN_ARE_JOINED)
 
-    def reserve(self, group: GroupOfJob, size: int) -> None:
+    def reserve(self, group: GroupOfWorker, size: int) -> None:
         """See that the group's jobs have places for `size` workers in all."""
         places = sum(len(job.workers) + job.free_places for job in self._by_group.get(group, ()))
         if size > places:
             self._request(group, math.ceil((size - places) / group.workers_per_job))
 
-    def place(self, group: GroupOfJob, worker: WorkerHandle) -> None:
+    def place(self, group: GroupOfWorker, worker: WorkerHandle) -> None:
         """Put a worker in a job that has room, or in a new one."""
         roomy = (job for job in self._by_group.get(group, ()) if job.free_places)
         (next(roomy, None) or self._request(group, 1)[0]).place(worker)
 
-    def release(self, group: GroupOfJob) -> None:
+    def release(self, group: GroupOfWorker) -> None:
         for job in list(self._by_group.get(group, ())):
             job.release()
 
-    def on_message(self, link: Link, message: Message) -> None:
+    def _on_hello(self, link: Link, message: Message) -> None:
         """Take a new link's hello. An engine may start a job twice, and only the first counts."""
         job = self._by_name.get(message.get("job", ""))
         if job and not job.link:
@@ -193,10 +189,7 @@ class Jobs:
         else:
             link.abort()
 
-    def on_link_closed(self, link: Link) -> None:
-        """The link never said which job it was, so there is nothing to undo."""
-
-    def _request(self, group: GroupOfJob, count: int) -> list[Job]:
+    def _request(self, group: GroupOfWorker, count: int) -> list[Job]:
         jobs = [Job(_UNSUBMITTED, group, self._on_end, self._poller) for _ in range(count)]
         self._by_group[group] += jobs
         if group in self._refused:  # A pool replaces its workers at once, and would hammer away.
@@ -213,17 +206,7 @@ class Jobs:
         for number, job in enumerate(jobs):
             job.name = f"{name}-{number}"
             self._by_name[job.name] = job
-        if group.bundle:
-            self._listener.bundles[group.bundle.digest] = group.bundle
-        program = join_script.program(
-            self._job_credentials,
-            self._settings.lost_after,
-            group.bundle,
-            self._listener.addresses,
-            name,
-            self._first_port,
-            bool(group.role),
-        )
+        program = self._listener.join_script(group.bundle, name, self._first_port, group.role)
         spec = JobSpec(name, program, first.resources, first.places, group.role, _run_name())
         self._poller.submit(spec, [job.name for job in jobs], self._on_answer)
 
@@ -256,31 +239,3 @@ class Jobs:
         if self._by_name.pop(job.name, None):
             self._poller.stop(job.name)
         self._queue.remove(job)
-
-
-class ExternalJobs:
-    """Accepts jobs that no backend started: machines that run a join script.
-
-    They have a port and credentials of their own. `on_join(link, hello)` runs on the I/O thread.
-    """
-
-    def __init__(
-        self, backend: Backend, bundle: Bundle, on_join: Callable[[Link, Message], None]
-    ) -> None:
-        self._on_join = on_join
-        own, theirs = _tls.issue()
-        listener = JobListener(EVERY_ADDRESS, own, self, backend.settings)
-        listener.bundles[bundle.digest] = bundle
-        lost_after = backend.settings.lost_after
-        self.join_script = join_script.program(theirs, lost_after, bundle, listener.addresses)
-        reporting.serve()
-        versions.serve()
-
-    def on_message(self, link: Link, hello: Message) -> None:
-        if f"j{hello['job']}" in here.edges:
-            link.abort()
-        else:
-            self._on_join(link, hello)
-
-    def on_link_closed(self, link: Link) -> None:
-        """The link never said which job it was, so there is nothing to undo."""

@@ -3,10 +3,14 @@
 A caller must send a secret preamble, and then pass TLS, before it is heard at all. The preamble
 sent backwards asks for the code bundle first. Streams that the driver itself has opened to its jobs
 are adopted, and pass the same checks.
+
+A job is given nothing but a *join script*, and uses one connection for both the code and its link.
+So a forwarded job costs one stream, and the file that `roving invite` writes is just such a script.
 """
 
 import asyncio
 import contextlib
+import dataclasses
 import errno
 import hmac
 import socket
@@ -16,11 +20,15 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from roving import _tls
+from roving._bundle import programs
 from roving._bundle.bundle import Bundle
+from roving._bundle.credentials import JOIN_SCRIPT
 from roving._config import Settings
-from roving._core import loop, routing
-from roving._core.link import Link, Owner
+from roving._core import loop, reporting, routing, versions
+from roving._core.link import Link, Message
+from roving._core.wire.by_value import PYTHON
 from roving._errors import RovingError, unknown
+from roving._interpreter import HOME
 from roving._runner.bootstrap import SIZE_BYTES, tune
 from roving.backends import EVERY_ADDRESS
 
@@ -107,22 +115,61 @@ MOST_PENDING = 256
 
 
 class JobListener:
-    """Accepts connections, and gives `owner` a `Link` for each caller that is one of its jobs."""
+    """Accepts connections from the jobs that were given its join script, and from no one else.
+
+    `on_hello(link, message)` is called on the I/O thread, and gives the link its owner.
+    """
 
     def __init__(
-        self, host: str | None, credentials: _tls.Credentials, owner: Owner, settings: Settings
+        self, host: str | None, settings: Settings, on_hello: Callable[[Link, Message], None]
     ) -> None:
-        self._owner = owner
-        self._preamble = credentials.preamble
-        self._context = credentials.context(server=True)
+        self._lost_after, self._on_hello = settings.lost_after, on_hello
+        own, self.job_credentials = _tls.issue()
+        self._preamble, self._context = own.preamble, own.context(server=True)
         self._pending: dict[socket.socket, bytes] = {}  # oldest first: what each has sent
-        self.bundles: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
+        self._bundles: weakref.WeakValueDictionary[str, Bundle] = weakref.WeakValueDictionary()
         self.addresses: list[tuple[str, int]] = []
         if host:
             server, self.addresses = listen(host, settings.interface, settings.ports)
             self._sock = loop.private(server)
             self._sock.setblocking(False)
             loop.call(self._listen)
+        reporting.serve()
+        versions.serve()
+
+    def join_script(
+        self, bundle: Bundle | None, jobs_name: str = "", first_port: int = 0, role: str = ""
+    ) -> bytes:
+        """Return the bootstrap, with a call that has this driver's addresses and a secret key.
+
+        With no addresses, the job waits to be called. With no `jobs_name`, it joins as an external
+        worker. The job of a `role` exchanges no pickles, and so may have any Python.
+        """
+        if bundle:
+            self._bundles[bundle.digest] = bundle
+        fields = {
+            "driver": routing.here.address,
+            "python": "" if role else PYTHON,
+            "credentials": dataclasses.asdict(self.job_credentials),
+            "preamble": self._preamble.hex(),
+            "lost_after": self._lost_after,
+            "bundle": bundle and bundle.digest,
+            "home": None if bundle else HOME,
+            "then": "roving._runner.replica_agent" if role else "roving._core.supervisor",
+            "addresses": self.addresses,
+            "jobs_name": jobs_name,
+            "first_port": first_port,
+        }
+        heading = f"{JOIN_SCRIPT} a run of Roving. Whoever holds it can run code in that run."
+        bootstrap = programs.definition("roving._runner.bootstrap")
+        # The fields have a line of their own, so that no traceback shows the key.
+        return f"{heading}\n{bootstrap}fields = {fields!a}\nmain(fields)\n".encode()
+
+    def on_message(self, link: Link, message: Message) -> None:
+        self._on_hello(link, message)
+
+    def on_link_closed(self, link: Link) -> None:
+        """The link never said which job it was, so there is nothing to undo."""
 
     def _listen(self) -> None:
         loop.get().add_reader(self._sock, self._accept)
@@ -167,14 +214,14 @@ class JobListener:
 
     async def _upload(self, caller: socket.socket) -> None:
         with contextlib.suppress(OSError), caller:
-            known = await upload_bundle(caller, self._context, self.bundles, HANDSHAKE_SECONDS)
+            known = await upload_bundle(caller, self._context, self._bundles, HANDSHAKE_SECONDS)
             await routing.readable(known)  # Unpacking may take longer than a new caller is given.
             self.adopt(known)
 
     async def _start_link(self, caller: socket.socket) -> None:
         with contextlib.suppress(OSError):
             await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: Link(self._owner, dialled=False),
+                lambda: Link(self, dialled=False),
                 caller,
                 ssl=self._context,
                 ssl_handshake_timeout=HANDSHAKE_SECONDS,

@@ -6,6 +6,7 @@ one end along the tree. On one host the descriptor itself travels, over a `Chann
 processes then talk directly; a link between hosts carries the stream's bytes instead.
 
 So nothing on a host listens: there is no port or socket file to guard, or to leave behind.
+Streams are plain sockets, and not a messaging library's, since a pipe needs `fileno` and an end.
 
 A child that `os.fork` or `multiprocessing` started is outside the tree. It inherits its parent's
 *fork channel* to send streams through, and so can use its parent's locks and pipes, but no stream

@@ -18,7 +18,7 @@ from roving._core.worker_handle import WorkerHandle
 from roving._cpus import cpu_count, warn_of_idle_nodes
 from roving._errors import RovingError
 from roving._variables import RUN_DIR, SNAPSHOT
-from roving.backends import Backend, SharedDiskWorkerJobs
+from roving.backends import EVERY_ADDRESS, Backend, SharedDiskWorkerJobs
 
 if TYPE_CHECKING:
     from roving._bundle.bundle import Bundle
@@ -56,13 +56,10 @@ def _connect(settings: Settings | None) -> tuple[Backend, Jobs | None]:
         if (key := repr(settings)) not in _connected:
             backend, jobs = backends.create(settings, targets), None
             if settings.supervised or not backend.is_here:
-                from roving._core import reporting, versions
                 from roving._core.jobs import Jobs
 
                 backend = _prepare(backend)
                 jobs = Jobs(backend)
-                reporting.serve()
-                versions.serve()
             _connected[key] = backend, jobs
         return _connected[key]
 
@@ -78,15 +75,18 @@ def _prepare(backend: Backend) -> Backend:
     return prepared
 
 
+def _is_stale(bundle: Bundle) -> bool:
+    """A script's code is fixed at first use, but a notebook's follows its edits."""
+    return not (hasattr(sys.modules["__main__"], "__file__") or bundle.is_current())
+
+
 def _bundle_for(backend: Backend) -> Bundle:
-    """Return the code to ship. A script's is fixed at first use; a notebook's follows its edits."""
     from roving._bundle import library
     from roving._bundle.bundle import Bundle
 
     with _connecting:
         bundle = _bundles.get(backend)
-        is_script = hasattr(sys.modules["__main__"], "__file__")
-        if not bundle or not (is_script or bundle.is_current()):
+        if not bundle or _is_stale(bundle):
             bundle = Bundle.received() or Bundle.make(
                 backend.settings, library.for_workers(), backend.host_folders()
             )
@@ -102,9 +102,7 @@ def _freeze_for(backend: Backend, jobs: SharedDiskWorkerJobs) -> FrozenCode | No
 
     with _connecting:
         bundle, code = _frozen.get(backend, (None, FrozenCode.current()))
-        is_script = hasattr(sys.modules["__main__"], "__file__")
-        is_stale = bundle and not (is_script or bundle.is_current())
-        if backend.settings.ship and (not code or is_stale):
+        if backend.settings.ship and (not code or (bundle and _is_stale(bundle))):
             bundle = Bundle.of_code(backend.settings, backend.host_folders())
             folder = os.path.join(jobs.shared_folder(), f"code-{os.urandom(4).hex()}")
             try:
@@ -226,19 +224,21 @@ class WorkerGroup:
             loop.call(self._jobs.release, self)
 
     def invite(self, find_pool: Callable[[], Joinable | None]) -> bytes:
-        """Accept machines from now on, and return the script by which they join a pool."""
-        from roving._core.jobs import ExternalJobs
+        """Accept machines at a port of their own, and return the script by which they join."""
+        from roving._core.listener import JobListener
 
         bundle = _bundle_for(self.backend)
 
         def on_join(link: Link, hello: Message) -> None:
-            if pool := find_pool():
+            if f"j{hello['job']}" in here.edges:
+                link.abort()
+            elif pool := find_pool():
                 group = _ExternalGroup(pool._worker_group, bundle, link, hello)
                 pool._welcome(group, group.workers_per_job)
             else:
                 link.send("dismissed", reason="The run has no pool to join just now.")
 
-        return ExternalJobs(self.backend, bundle, on_join).join_script
+        return JobListener(EVERY_ADDRESS, self.backend.settings, on_join).join_script(bundle)
 
 
 class Joinable(Protocol):

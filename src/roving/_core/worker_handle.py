@@ -21,29 +21,24 @@ if TYPE_CHECKING:
 
 
 class GroupOfWorker(Protocol):
-    """What a worker's handle needs of the `WorkerGroup` that started it."""
+    """What workers and jobs need of the `WorkerGroup` that started them."""
 
-    @property
-    def backend(self) -> Backend: ...
-    @property
-    def bundle(self) -> Bundle | None: ...
-    @property
-    def role(self) -> str: ...
-    @property
-    def resources(self) -> Resources: ...
+    backend: Backend
+    bundle: Bundle | None
+    role: str
+    resources: Resources
+    workers_per_job: int
 
 
 class JobOfWorker(Protocol):
     """The job in which a worker is placed, as the worker's handle and its owner use it."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    status: JobStatus
+    link: Link | None
+
     @property
     def id(self) -> str: ...
-    @property
-    def status(self) -> JobStatus: ...
-    @property
-    def link(self) -> Link | None: ...
     def send_signal(self, worker: WorkerHandle, number: int) -> None: ...
     def update_files(self, since: float, then: Callable[[], object]) -> None: ...
 

@@ -1,7 +1,7 @@
 """The bootstrap: the first program of a workers' job.
 
 It connects to the driver or waits for its call, fetches the code bundle, and passes the connection
-to the supervisor or the replica agent. `_core.join_script` gives it its arguments.
+to the supervisor or the replica agent. `_core.listener` gives it its arguments.
 """
 
 from __future__ import annotations

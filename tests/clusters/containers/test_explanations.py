@@ -53,8 +53,8 @@ class TestOnBoth:
     def test_another_python(self, backend, user):
         program = """
             import sys, roving
-            from roving._core import join_script
-            join_script.sys = type("Later", (), {"version_info": (3, 99)})
+            from roving._core import listener
+            listener.PYTHON = "3.99"
             roving.Pool(1).apply(abs, (1,))
         """
         user.write("main.py", program)

@@ -1,7 +1,9 @@
 """The program's state, which a worker inherits as if it had been forked.
 
-A worker is a fresh interpreter, perhaps on another host. So its parent takes a snapshot of the
-variables of the script and of the project's own modules, and the worker loads it.
+A real fork cannot reach another host, and is unsafe after threads or CUDA. So a worker is a fresh
+interpreter, and loads a snapshot of the variables of the script and of the project's own modules.
+Those modules are imported and then overwritten, since an import may register things with libraries.
+The script is never run, since that is where a program does its work.
 
 Read the modules in this order:
 

@@ -11,6 +11,7 @@ one to a function or class that a message sends by value.
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
 import operator
 import os
@@ -143,16 +144,11 @@ class Capture:
         """Add those of the script's globals that exist and that a worker lacks."""
         for name in names:
             value = self._main.get(name, self)
-            if value is not self and not (name.startswith("__") and name in restore.WORKERS_OWN):
+            if value is not self and name not in project.WORKERS_OWN:
                 if self._whole or not self._is_definition(name, value):
                     self.add((MAIN, name), value)
                 else:
                     self.needs.add(name)
-
-    def _add_class(self, kind: type, attributes: dict[str, Any]) -> None:
-        owner = class_owner(by_value.token_of(kind), kind.__qualname__)
-        for name, value in attributes.items():
-            self.add((owner, name), value)
 
     def _is_definition(self, name: str, value: Any) -> bool:
         is_code = type(value) in (types.FunctionType, by_value.CACHED_FUNCTION)
@@ -204,7 +200,9 @@ class Capture:
             self._describe_holes(pickled)
         self._pickled.append(pickled)
         for kind, attributes in pickled.pickler.classes.items():
-            self._add_class(kind, attributes)
+            owner = class_owner(by_value.token_of(kind), kind.__qualname__)
+            for name, value in attributes.items():
+                self.add((owner, name), value)
         return self.add_globals(pickled.pickler.needs)
 
     def _leave_hole(self, key: Key, error: Exception) -> None:
@@ -222,8 +220,9 @@ class Capture:
         for position, (token, (value, error)) in enumerate(holes.items()):
             if key == ROOT:
                 raise error
-            problem = str(error) if type(error) in _OWN_ERRORS else summarise(error)
             can_be_rebuilt = not isinstance(error, resources.CannotBeRebuilt)
+            is_plain = type(error) in (TypeError, resources.CannotBeRebuilt)
+            problem = str(error) if is_plain else summarise(error)
             hole = Hole(
                 key, kinds, position, attributes.get(id(value), ""), problem, can_be_rebuilt
             )
@@ -274,9 +273,6 @@ class Capture:
         return pickler.dump_values(whole.values)
 
 
-_OWN_ERRORS = TypeError, resources.CannotBeRebuilt
-
-
 class _Unpicklable:
     """Stands for a whole variable that cannot be pickled, and raises its error again."""
 
@@ -322,8 +318,8 @@ class Inheritance:
         capture.add(ROOT, root)
         startup = _add_program(capture)
         self.variables = libraries.changed_variables()
-        with in_flight.recording(reusable=is_for_many) as self.references:
-            snapshot = capture.finish(share_root=is_for_many)
+        finish = functools.partial(Capture.finish, share_root=is_for_many)
+        snapshot, self.references = in_flight.record(finish, capture, reusable=is_for_many)
         self.parts = pickling.pack([*restore.inherited, (snapshot, startup)])
         self._large = capture.large
         _inheritances.add(self)

@@ -13,7 +13,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from roving._core.state import project, resources, restore
+from roving._core.state import resources, restore
+from roving._core.state.project import is_users_function
 
 _JAX_OPTIONS = (
     "jax_enable_x64", "jax_default_matmul_precision", "jax_default_prng_impl", "jax_debug_nans",
@@ -61,7 +62,7 @@ def _get_streams(module: Any) -> dict[str, Any]:
 
 def _get_handlers(module: Any) -> dict[int, Any]:
     handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
-    return {number: each for number, each in handlers.items() if _is_users(each)}
+    return {number: each for number, each in handlers.items() if is_users_function(each)}
 
 
 def _set_handlers(module: Any, handlers: dict[int, Any]) -> None:
@@ -70,12 +71,7 @@ def _set_handlers(module: Any, handlers: dict[int, Any]) -> None:
 
 
 def _get_reducers(module: Any) -> dict[type, Any]:
-    return {kind: each for kind, each in copyreg.dispatch_table.items() if _is_users(each)}
-
-
-def _is_users(function: Any) -> bool:
-    is_function = isinstance(function, types.FunctionType)
-    return is_function and project.is_own(function.__globals__.get("__name__", ""))
+    return {kind: each for kind, each in copyreg.dispatch_table.items() if is_users_function(each)}
 
 
 def _get_environments(gymnasium: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from roving._core import loop
 from roving._core.routing import Endpoint, here
+from roving._core.state import project
 from roving._core.wire import frames, pickling
 from roving._core.wire.by_value import SCALARS, Reduced
 from roving._core.wire.frames import FrameReader
@@ -36,22 +37,14 @@ def configuration() -> tuple[Any, ...]:
         handlers = [each for each in logger.handlers if type(each) is not logging.NullHandler]
         # A library adds its own filters again when it is imported.
         filters = [each for each in logger.filters if _is_users(each)]
-        if (
-            logger.level
-            or handlers
-            or filters
-            or logger.disabled
-            or not logger.propagate
-            or not name
-        ):
-            states[name] = logger.level, logger.propagate, logger.disabled, handlers, filters
+        state = logger.level, logger.propagate, logger.disabled, handlers, filters
+        if state != (logging.NOTSET, True, False, [], []) or logger is logging.root:
+            states[name] = state
     factory = logging.getLogRecordFactory()
     return states, logging.root.manager.disable, logging.getLevelNamesMapping(), factory
 
 
 def _is_users(value: Any) -> bool:
-    from roving._core.state import project
-
     return project.is_own(getattr(value, "__module__", "")) or type(value) is logging.Filter
 
 
@@ -76,19 +69,12 @@ def reduce_handler(value: logging.Handler) -> Reduced:
         arguments = value.arguments
     else:
         _handlers[id(value)] = value
-        arguments = (
-            here.serve(_receiver(os.getpid()).accept, _SERVICE),
-            id(value),
-            value.level,
-            _stream_of(value),
-        )
+        endpoint = here.serve(_receiver(os.getpid()).accept, _SERVICE)
+        arguments = endpoint, id(value), value.level, _stream_of(value)
     # The user's own run in the worker, since they may read its variables.
     formatter = value.formatter if _is_users(value.formatter) else None
-    return (
-        _forwarder,
-        arguments,
-        {"formatter": formatter, "filters": [*filter(_is_users, value.filters)]},
-    )
+    filters = [*filter(_is_users, value.filters)]
+    return _forwarder, arguments, {"formatter": formatter, "filters": filters}
 
 
 def _stream_of(handler: logging.Handler) -> str | None:

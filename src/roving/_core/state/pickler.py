@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import functools
+import importlib
+import io
 import itertools
 import operator
 import os
@@ -61,10 +63,6 @@ class Program:
         self._classes: dict[type, tuple[bool, bool]] = {}
         self.rebuilt = _made_by_libraries(self._script, self._main)
         """The names, by id of value, of the globals that a worker makes from their statements."""
-
-    @property
-    def root(self) -> object:
-        return self.values.get(ROOT)
 
     def needs_to_rebuild(self, name: str) -> set[str]:
         """Return the globals that are read by the statements that make the global `name`."""
@@ -294,17 +292,14 @@ class VariablePickler(pickling.Pickler):
             return reduced
         if home := self._program.home_of(value):
             self._not_copied.add(id(value))
-            return restore.library_global, home
+            return getattr, (pickling.CallOnLoad(importlib.import_module, home[0]), home[1])
         if registered := copyreg.dispatch_table.get(kind):
             return registered(value)
         for reducer in filter(None, map(_REDUCERS.get, names)):
             if reduced := reducer(value):
                 return reduced
-        if (
-            not _OPAQUE.isdisjoint(names)
-            and value is not self._program.root
-            and not _has_own_pickle(value)
-        ):
+        is_opaque = not _OPAQUE.isdisjoint(names) and kind not in (io.BytesIO, io.StringIO)
+        if is_opaque and value is not self._program.values.get(ROOT):
             raise TypeError(f"a {kind.__name__} belongs to the process that made it")
         self.has_finalizers |= project.has_finalizer(value)
         if not self._mode.uses_hooks and (reduced := self._reduce_as_it_is(value, names)):
@@ -313,12 +308,8 @@ class VariablePickler(pickling.Pickler):
         return value.__reduce_ex__(5) if reduced is NotImplemented else reduced
 
     def _reduce_as_it_is(self, value: Any, names: tuple[str, ...]) -> Reduced | None:
-        kind = type(value)
-        if (
-            "numpy.ndarray" in names[1:2]
-            and project.is_users(kind)
-            and project.own_attributes(value)
-        ):
+        kind, is_array = type(value), "numpy.ndarray" in names[1:2]
+        if is_array and project.is_users(kind) and project.own_attributes(value):
             return objects.reduce_array_subclass(value, kind.__mro__[1])
         is_plain, has_hooks = self._program.describe_class(kind)
         if not is_plain or not (has_hooks or self._mode.is_flat):
@@ -350,10 +341,6 @@ class VariablePickler(pickling.Pickler):
         is_wanted = owner.nbytes <= _SMALL_ARRAY or self._program.is_global(owner)
         is_wanted |= type(owner).__name__ == "memmap"
         return resources.reduce_view(value, owner) if is_wanted else None
-
-
-def _has_own_pickle(value: Any) -> bool:
-    return type(value).__name__ in ("BytesIO", "StringIO")
 
 
 class PathPickler(VariablePickler):

@@ -20,9 +20,11 @@ from typing import Any, NamedTuple
 from roving import _stdlib
 from roving._core.wire import by_value
 
-_IMPORT_SYSTEM_NAMES = {
-    "__builtins__", "__cached__", "__doc__", "__file__", "__loader__", "__name__", "__package__",
-    "__path__", "__spec__", "__annotations__", "__warningregistry__", "__getattr__", "__dir__",
+WORKERS_OWN = {
+    "__builtins__", "__cached__", "__file__", "__loader__", "__name__", "__package__", "__spec__",
+}  # fmt: skip
+_IMPORT_SYSTEM_NAMES = WORKERS_OWN | {
+    "__doc__", "__path__", "__annotations__", "__warningregistry__", "__getattr__", "__dir__",
     "__annotate__", "__conditional_annotations__",
 }  # fmt: skip
 # These stand in a path for state that is not an attribute.
@@ -57,6 +59,10 @@ def is_own(name: str) -> bool:
 def is_users(kind: type) -> bool:
     """Whether a class is defined in the script or in one of the project's modules."""
     return is_own(kind.__module__)
+
+
+def is_users_function(value: object) -> bool:
+    return type(value) is types.FunctionType and is_own(value.__globals__.get("__name__", ""))
 
 
 def has_finalizer(value: object) -> bool:
@@ -181,7 +187,7 @@ def _inside(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if type(value) is types.FunctionType:
         parts = {name: getattr(value, name) for name in ("__defaults__", "__kwdefaults__")}
         parts = {name: part for name, part in parts.items() if part}
-        if is_own(value.__globals__.get("__name__", "")):  # A library's closures are its own.
+        if is_users_function(value):  # A library's closures are its own.
             parts |= vars(value)
             for number, cell in enumerate(value.__closure__ or ()):
                 with contextlib.suppress(ValueError):
@@ -267,9 +273,7 @@ def _is_descriptor(value: Any) -> bool:
 
     A program may have put one of those in a method's place, so they count as state.
     """
-    if type(value) is types.FunctionType:
-        return not is_own(value.__globals__.get("__name__", ""))
-    return hasattr(type(value), "__get__")
+    return hasattr(type(value), "__get__") and not is_users_function(value)
 
 
 def is_managed_by_library(kind: type) -> bool:

@@ -82,10 +82,7 @@ def collector_paused() -> Iterator[None]:
 # Objects that belong to one host.
 
 _TRACKER = "resource tracker"
-
-
 _SEND_THE_DATA = "Send the data itself, or use `pool.share` or roving.Array."
-
 
 # The class, which of its instances are tied to their host, and what to use instead.
 HOST_BOUND: dict[str, tuple[Callable[[Any], bool] | None, str]] = {
@@ -171,20 +168,16 @@ def is_shared(value: Any) -> bool:
     return False
 
 
-def _is_remote_memory(value: Any) -> bool:
-    """Whether `value` stands for a raw value or array that is on another host."""
-    return issubclass(type(value), Handle)
-
-
 # Files.
 
 
 def is_file(value: Any) -> bool:
     """Whether `value` is a file that `open` made and that is still open."""
-    if type(value) not in _FILES or value.closed:
-        return False
-    buffer = getattr(value, "buffer", value)
-    return type(getattr(buffer, "raw", buffer)) is io.FileIO
+    return type(value) in _FILES and not value.closed and type(_raw(value)) is io.FileIO
+
+
+def _raw(file: Any) -> Any:
+    return getattr(buffer := getattr(file, "buffer", file), "raw", buffer)
 
 
 def reduce_standard_stream(value: Any) -> Reduced | None:
@@ -219,10 +212,7 @@ class LentFile:
         file = self._file
         file.flush()  # What it holds comes before anything that a worker writes.
         is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-        position = None
-        if is_regular and not file.writable():
-            position = file.tell()
-        raw = getattr(buffer := getattr(file, "buffer", file), "raw", buffer)
+        raw, position = _raw(file), file.tell() if is_regular and not file.writable() else None
         text = (file.encoding, file.errors) if type(file) is io.TextIOWrapper else None
         descriptor = LentDescriptor(file.fileno())
         relay = _serve_file(file.fileno()) if is_regular else None
@@ -452,7 +442,7 @@ def _as_bytes(owner: Any) -> Any:
 
 
 def _buffer_of(owner: Any) -> Any:
-    if _is_remote_memory(owner):
+    if issubclass(type(owner), Handle):  # It stands for memory on another host.
         owner.__buffer__()  # It raises, and says why.
     return owner.buf if type(owner).__name__ == "SharedMemory" else owner
 

@@ -16,6 +16,7 @@ import contextlib
 import functools
 import importlib
 import io
+import operator
 import os
 import pickle
 import sys
@@ -42,10 +43,6 @@ from roving._core.state.snapshot import (
 from roving._core.wire import by_value, pickling
 from roving._core.wire.pickling import summarise
 from roving._errors import RovingError
-
-WORKERS_OWN = {
-    "__builtins__", "__cached__", "__file__", "__loader__", "__name__", "__package__", "__spec__",
-}  # fmt: skip
 
 depth = 0
 """How many ancestors this process has."""
@@ -202,7 +199,8 @@ class SnapshotLoader(abc.ABC):
             parts = large_values.fetch(group.parts)
             large.update(set(group.keys) - {ROOT})
         else:
-            parts = [group.parts[0], *map(_writable, group.parts[1:])]
+            stream, *buffers = group.parts
+            parts = [stream, *(bytearray(b) if memoryview(b).readonly else b for b in buffers)]
         if group.keys == [ROOT]:
             self.snapshot.groups[number] = group._replace(parts=())  # Free the pickle.
         import_all(group.imports)
@@ -265,10 +263,6 @@ class _BufferFile(io.RawIOBase):
         count = min(len(buffer), len(self._rest))
         buffer[:count], self._rest = self._rest[:count], self._rest[count:]
         return count
-
-
-def _writable(buffer: Any) -> Any:
-    return bytearray(buffer) if memoryview(buffer).readonly else buffer
 
 
 def describe(key: Key) -> str:
@@ -482,13 +476,7 @@ def script_global(qualified_name: str) -> Any:
         value = loader.load((MAIN, name))
     else:
         value = getattr(sys.modules[MAIN], name)
-    for part in filter(None, rest.split(".")):
-        value = getattr(value, part)
-    return value
-
-
-def library_global(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
+    return operator.attrgetter(rest)(value) if rest else value
 
 
 def resource(token: str) -> Any:
@@ -509,11 +497,8 @@ def make_class(has_begun: bool, earlier_siblings: list[type], outline: by_value.
     _thread.outlining -= has_begun
     name = outline.body["__qualname__"]
     kind = by_value.find_class(outline.token)
-    if (
-        not kind
-        and _thread.loading[-1].snapshot.python != by_value.PYTHON
-        and by_value.defines(name)
-    ):
+    has_other_bytecode = _thread.loading[-1].snapshot.python != by_value.PYTHON
+    if not kind and has_other_bytecode and by_value.defines(name):
         kind = rebuilt(name, outline.token)
     kind = kind or by_value.make_class(outline, project.is_users)
     if (owner := class_owner(outline.token, name)) not in _thread.filling:

@@ -354,10 +354,8 @@ class Frame:
     def of_file(cls, fd: int, size: int, count: int) -> "Frame":
         """Make a frame whose body is in a file that its readers share. It takes over `fd`."""
         frame = cls([], False)
-        frame._files, frame._pieces = (
-            MemoryFiles(),
-            [HEADER.pack(size, count, _IN_SHARED_FILE, b"")],
-        )
+        frame._files = MemoryFiles()
+        frame._pieces = [HEADER.pack(size, count, _IN_SHARED_FILE, b"")]
         frame._files.fds.append(fd)
         frame._files.layout = _FILE.pack(size, count)
         return frame

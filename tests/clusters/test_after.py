@@ -131,6 +131,19 @@ def test_submit_all_shares_one_snapshot_and_can_be_followed(backend, user, monke
         assert len(list(user.folder.glob("runs/many/code-*"))) == 1
 
 
+@pytest.mark.parametrize("backend", ENGINES)
+@pytest.mark.long
+def test_an_array_is_fetched_and_stopped_by_its_name(backend, user, monkeypatch):
+    monkeypatch.chdir(user.folder)
+    options = {"on": backend, "parallel": 1, "name": "naps", "detach": True}
+    runs = roving.submit_all(time.sleep, [0, 600, 600], **options)
+    eventually(lambda: runs[1].status().state == "running", "the second run to start")
+    user("fetch", "naps")
+    assert json.loads((user.folder / "runs/naps/0/run.json").read_text())["state"] == "finished"
+    assert "2 of its runs had not ended" in user("stop", "naps").stdout
+    assert "1 finished, 2 stopped" in user("status", "naps").stdout
+
+
 @pytest.mark.parametrize("backend", [REMOTE[0] if IS_HOSTS_LAB else "kubernetes"])
 @pytest.mark.long
 def test_a_sweep_follows_a_run_and_a_local_run_follows_the_sweep(backend, user):

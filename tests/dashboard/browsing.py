@@ -5,7 +5,8 @@ import re
 import shutil
 
 import pytest
-from dashboard.serving import TOKEN, empty_project, serving
+from dashboard.conftest import client, project
+from dashboard.serving import TOKEN
 from playwright.sync_api import expect, sync_playwright
 from support import PATIENCE
 
@@ -21,18 +22,6 @@ def browser():
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic"]
         yield playwright.chromium.launch(executable_path=chromium, args=flags)
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
-    with empty_project(tmp_path, monkeypatch) as folder:
-        yield folder
-
-
-@pytest.fixture
-def client(project):
-    with serving() as client:
-        yield client
 
 
 @pytest.fixture

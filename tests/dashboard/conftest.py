@@ -1,11 +1,18 @@
 import pytest
-from dashboard.serving import empty_project, serving
+from dashboard.serving import serving
+
+from roving._runs import index
+from roving._runs.tracker import Tracker
 
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
-    with empty_project(tmp_path, monkeypatch) as folder:
-        yield folder
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ROVING_HOME", str(tmp_path / ".home"))
+    yield tmp_path
+    for entry in index.entries():
+        if entry.target == "local":
+            Tracker(entry).stop()
 
 
 @pytest.fixture

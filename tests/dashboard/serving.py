@@ -10,9 +10,8 @@ from urllib.parse import urlencode
 from support import wait_until
 
 from roving._dashboard import app
-from roving._runs import index, sweep_record
+from roving._runs import sweep_record
 from roving._runs.record import Record
-from roving._runs.tracker import Tracker
 from roving._sweeps.points import folder_of
 from roving._web.listener import Address, HttpListener
 
@@ -76,16 +75,6 @@ def serving(port=0):
     ):
         listener.serve(served)
         yield Client(listener.url)
-
-
-@contextlib.contextmanager
-def empty_project(folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    monkeypatch.setenv("ROVING_HOME", str(folder / ".home"))
-    yield folder
-    for entry in index.entries():
-        if entry.target == "local":
-            Tracker(entry).stop()
 
 
 def write_run(name, metrics=(), log=None, **facts):

@@ -1,6 +1,9 @@
 """What runs and sweeps came to, as the server tells the page."""
 
 import json
+import shutil
+import subprocess
+import sys
 
 import pytest
 from dashboard.serving import append_metrics, write_run, write_sweep, write_training
@@ -12,6 +15,8 @@ from roving._dashboard.results import facts_of
 from roving._runner import trainings
 from roving._runs import index, outputs
 from roving._runs.index import Ending
+from roving._runs.tracker import Tracker
+from roving.backends import JobStatus
 
 
 def register(name, local, **facts):
@@ -53,15 +58,31 @@ def test_a_result_that_is_far_away_is_read_once(client, project, monkeypatch):
 
     def download(entry, storage, name, destination):
         asked.append(name)
-        with open(destination, "wb") as copy:
-            copy.write((away / name).read_bytes())
+        if (away / name).exists():
+            shutil.copyfile(away / name, destination)
 
     monkeypatch.setattr(outputs, "download", download)
     register("far", project / "runs/far", is_local=False, folder="/v/far", volume="claim:/v")
     assert wait_until(lambda: client.runs()["far"]["result"], "its result")["value"] == 300
     assert index.load("far").facts["result"]["value"] == 300
     client.runs()
-    assert asked == ["run.json", "metrics.jsonl"]
+    assert asked.count("run.json") == asked.count("metrics.jsonl") == 1
+
+
+def test_a_run_in_a_job_has_its_result_in_the_list_while_it_goes(client, project, monkeypatch):
+    away = write_run("far", [{"loss": 3}], submission="far").rename(project / "away")
+
+    class Engine:
+        python = sys.executable
+
+        def execute(self, job, command, streams):
+            return subprocess.call(command, stdout=streams.stdout, stderr=streams.stderr)
+
+    monkeypatch.setattr(Tracker, "drivers", Engine())
+    monkeypatch.setattr(Tracker, "job_status", lambda run: JobStatus("running"))
+    facts = {"is_local": False, "folder": str(away), "job": "j", "target": "far", "ending": None}
+    register("far", project / "runs/far", settings={"backend": "docker"}, **facts)
+    assert wait_until(lambda: client.runs()["far"]["result"], "its result")["value"] == 3
 
 
 @pytest.mark.pure

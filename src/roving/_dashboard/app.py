@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import inspect
 import json
 import logging
 import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from importlib import resources
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import Body, FastAPI, Query, Request, Response
@@ -24,11 +26,10 @@ from roving._dashboard.catalog import DISK
 from roving._dashboard.curves import AXES, MOST_KEYS
 from roving._dashboard.files import file_response, page_after, page_before, search_after, search_log
 from roving._dashboard.guard import Guard, is_same, signature
-from roving._dashboard.results import facts_in
 from roving._dashboard.service import DashboardService
 from roving._dashboard.storage import FilePiece, Missing
 from roving._dashboard.sweeps import Sweeps
-from roving._errors import RovingError, Unreachable, UsageError, unknown
+from roving._errors import RovingError, Unreachable, UsageError
 from roving._web.admission import trust
 
 _ASSET_TYPES = {
@@ -41,18 +42,21 @@ _STATUSES = (Missing, 404), (UsageError, 400), (Unreachable, 503), (RovingError,
 
 _Offset = Annotated[int | None, Query(ge=0, lt=1 << 62)]
 _Names = Annotated[list[str] | None, Query()]
+_Searched = Annotated[str, Query(min_length=1, max_length=200)]
 
 SECONDS_TO_WAIT = 1.5
 MOST_CALLS_PER_TARGET = 24
 _SECONDS_TO_COLLECT = 60
 
 
-class BackgroundCall(NamedTuple):
+@dataclasses.dataclass
+class BackgroundCall:
     """A call in a thread of its own, and the target that it may be waiting for."""
 
     id: str
     target: str
     outcome: "asyncio.Future[Any]"
+    last_asked: float
 
 
 class BackgroundCalls:
@@ -66,10 +70,12 @@ class BackgroundCalls:
 
     def __init__(self) -> None:
         self._calls: dict[str, BackgroundCall] = {}
-        self._asked: dict[str, float] = {}
 
     def start(self, target: str, work: Callable[[], Any]) -> BackgroundCall:
-        self._drop_abandoned()
+        long_ago = time.monotonic() - _SECONDS_TO_COLLECT
+        self._calls = {
+            k: c for k, c in self._calls.items() if c.last_asked > long_ago or not c.outcome.done()
+        }
         waiting = sum(c.target == target and not c.outcome.done() for c in self._calls.values())
         if waiting >= MOST_CALLS_PER_TARGET:
             raise Unreachable(f"{target} has not answered the last {waiting} questions.")
@@ -84,36 +90,50 @@ class BackgroundCalls:
 
         # An executor's threads would hold up the exit for as long as a cluster hangs.
         threading.Thread(target=carry_out, name="roving-dashboard", daemon=True).start()
-        call = BackgroundCall(secrets.token_hex(8), target, asyncio.wrap_future(future))
+        call = BackgroundCall(
+            secrets.token_hex(8), target, asyncio.wrap_future(future), time.monotonic()
+        )
         # Asyncio would log an error that no page was left to collect.
         call.outcome.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._calls[call.id], self._asked[call.id] = call, time.monotonic()
+        self._calls[call.id] = call
         return call
 
     def find(self, call_id: str) -> BackgroundCall:
         if call_id not in self._calls:
             raise Missing("The dashboard has lost track of this request. It may have been done.")
-        self._asked[call_id] = time.monotonic()
+        self._calls[call_id].last_asked = time.monotonic()
         return self._calls[call_id]
-
-    async def is_ready(self, call: BackgroundCall) -> bool:
-        done, _ = await asyncio.wait([call.outcome], timeout=SECONDS_TO_WAIT)
-        return bool(done)
 
     async def collect(self, call: BackgroundCall) -> Any:
         await asyncio.wait([call.outcome])
-        self._drop(call)
+        self._calls.pop(call.id, None)
         return call.outcome.result()
 
-    def _drop_abandoned(self) -> None:
-        for call in list(self._calls.values()):
-            is_old = time.monotonic() - self._asked[call.id] > _SECONDS_TO_COLLECT
-            if is_old and call.outcome.done():
-                self._drop(call)
+    async def respond(self, call: BackgroundCall) -> Response:
+        """Answer with a call's result if that comes soon, and otherwise with its id."""
+        done, _ = await asyncio.wait([call.outcome], timeout=SECONDS_TO_WAIT)
+        if not done:
+            return _json({"call": call.id, "waiting_for": call.target}, 202)
+        try:
+            return _json(await self.collect(call))
+        except RovingError:
+            raise
+        except Exception as error:  # Clusters' own clients raise what they like.
+            logging.getLogger("roving").exception("The dashboard could not answer a request.")
+            return _json({"error": f"{type(error).__name__}: {error}"}, 500)
 
-    def _drop(self, call: BackgroundCall) -> None:
-        self._calls.pop(call.id, None)
-        self._asked.pop(call.id, None)
+    def endpoint(
+        self, work: Callable[..., Any], target_of: Callable[[str], str] | None
+    ) -> Callable[..., Awaitable[Response]]:
+        """Make a route of `work`. `target_of` its `key` is what it waits for, if not the disk."""
+
+        async def route(**arguments: Any) -> Response:
+            target = target_of(arguments["key"]) if target_of else DISK
+            return await self.respond(self.start(target, partial(work, **arguments)))
+
+        # FastAPI takes a request's parameters from this.
+        vars(route)["__signature__"] = inspect.signature(work).replace(return_annotation=Response)
+        return route
 
 
 @contextlib.contextmanager
@@ -131,69 +151,75 @@ def dashboard(token: str, host: str, ip: str) -> Iterator[Guard]:
 
 
 def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) -> None:
-    sweeps = Sweeps(service.catalog)
+    catalog, sweeps = service.catalog, Sweeps(service.catalog)
 
-    async def respond(call: BackgroundCall) -> Response:
-        if not await calls.is_ready(call):
-            return _json({"call": call.id, "waiting_for": call.target}, 202)
-        try:
-            return _json(await calls.collect(call))
-        except RovingError:
-            raise
-        except Exception as error:  # Clusters' own clients raise what they like.
-            logging.getLogger("roving").exception("The dashboard could not answer a request.")
-            return _json({"error": f"{type(error).__name__}: {error}"}, 500)
+    def runs(columns: _Names = None) -> object:
+        return catalog.listing(columns or ()) | {"sweeps": sweeps.rows()}
 
-    async def with_files(key: str, function: Callable[..., Any], *arguments: object) -> Response:
-        target = service.target_of_files(key)
-        return await respond(calls.start(target, partial(function, key, *arguments)))
+    def overviews(runs: _Names = None) -> object:
+        return catalog.overviews(runs or ())
 
-    async def with_job(key: str, function: Callable[..., Any], *arguments: object) -> Response:
-        target = service.catalog.target_of_job(key)
-        return await respond(calls.start(target, partial(function, key, *arguments)))
-
-    async def with_disk(function: Callable[..., Any], *arguments: object) -> Response:
-        return await respond(calls.start(DISK, partial(function, *arguments)))
-
-    @app.get("/api/calls/{call}")
-    async def poll_call(call: str) -> Response:
-        return await respond(calls.find(call))
-
-    @app.get("/api/targets")
-    async def targets() -> Response:
-        return await with_disk(form.targets)
-
-    @app.get("/api/runs")
-    async def runs(columns: _Names = None) -> Response:
-        def listing() -> dict[str, Any]:
-            return service.catalog.listing(columns or ()) | {"sweeps": sweeps.rows()}
-
-        return await with_disk(listing)
-
-    @app.get("/api/overviews")
-    async def overviews(runs: _Names = None) -> Response:
-        return await with_disk(service.catalog.overviews, runs or ())
-
-    @app.get("/api/sweeps/{key}")
-    async def sweep(
+    def sweep(
         key: str,
         metric: str | None = None,
         lowest: bool | None = None,
         over: _Names = None,
         columns: _Names = None,
         known: str = "",
-    ) -> Response:
+    ) -> object:
         asked = {"metric": metric, "lowest": lowest, "over": over and list(filter(None, over))}
         changes = {name: value for name, value in asked.items() if value is not None}
-        return await with_disk(sweeps.page, key, changes, columns or (), known)
+        return sweeps.page(key, changes, columns or (), known)
 
-    @app.get("/api/sweeps/{key}/bands")
-    async def bands(key: str, metric: str, over: _Names = None, of: _Names = None) -> Response:
-        return await with_disk(sweeps.bands, key, metric, over or (), of or ())
+    def bands(key: str, metric: str, over: _Names = None, of: _Names = None) -> object:
+        return sweeps.bands(key, metric, over or (), of or ())
 
-    @app.post("/api/sweeps/{key}/fetch")
-    async def fetch(key: str) -> Response:
-        return await respond(calls.start(sweeps.target_of(key), partial(sweeps.fetch, key)))
+    def summary(key: str, training: _Offset = None) -> object:
+        return service.summary(key, training)
+
+    def log(key: str, name: str, before: _Offset = None, after: _Offset = None) -> object:
+        _refuse_both(before, after)
+        if after is None:
+            return page_before(service.folder(key), name, before)
+        return page_after(service.folder(key), name, after)
+
+    def search(
+        key: str, name: str, text: _Searched, before: _Offset = None, after: _Offset = None
+    ) -> object:
+        _refuse_both(before, after)
+        if after is None:
+            return search_log(service.folder(key), name, text, before)
+        return search_after(service.folder(key), name, text, after)
+
+    def scale(key: str, workers: Annotated[int, Body(embed=True, strict=True)]) -> object:
+        return service.scale(key, workers)
+
+    files, job = catalog.target_of_files, catalog.target_of_job
+    routes: list[tuple[str, str, Callable[..., Any], Callable[[str], str] | None]] = [
+        ("GET", "targets", form.targets, None),
+        ("GET", "runs", runs, None),
+        ("GET", "overviews", overviews, None),
+        ("GET", "sweeps/{key}", sweep, None),
+        ("GET", "sweeps/{key}/bands", bands, None),
+        ("POST", "sweeps/{key}/fetch", sweeps.fetch, sweeps.target_of),
+        ("GET", "runs/{key}", catalog.overview, None),
+        ("GET", "runs/{key}/curves", service.curves, files),
+        ("GET", "runs/{key}/summary", summary, files),
+        ("GET", "runs/{key}/events", service.events, files),
+        ("GET", "runs/{key}/record", service.record, files),
+        ("GET", "runs/{key}/files", service.files, files),
+        ("GET", "runs/{key}/log", log, files),
+        ("GET", "runs/{key}/search", search, files),
+        ("GET", "runs/{key}/workers", service.workers, job),
+        ("POST", "runs/{key}/stop", service.stop, job),
+        ("POST", "runs/{key}/scale", scale, job),
+    ]
+    for method, path, work, target_of in routes:
+        app.add_api_route(f"/api/{path}", calls.endpoint(work, target_of), methods=[method])
+
+    @app.get("/api/calls/{call}")
+    async def poll_call(call: str) -> Response:
+        return await calls.respond(calls.find(call))
 
     @app.post("/api/runs")
     async def submit(request: Request) -> Response:
@@ -203,78 +229,12 @@ def _add_api(app: FastAPI, service: DashboardService, calls: BackgroundCalls) ->
             raise UsageError("The form did not arrive whole. Send it again.") from None
         except ValueError as error:
             raise UsageError(f"This is not the form: {error}.") from None
-        return await respond(calls.start(filled.target, partial(service.submit, filled)))
+        return await calls.respond(calls.start(filled.target, partial(service.submit, filled)))
 
-    @app.get("/api/runs/{key}")
-    async def overview(key: str) -> Response:
-        return await with_disk(service.catalog.overview, key)
 
-    @app.get("/api/runs/{key}/curves")
-    async def curves(key: str, axis: str = "", known: str = "") -> Response:
-        if axis and axis not in AXES:
-            raise unknown("axis", axis, AXES)
-        return await with_files(key, service.curves, axis, known)
-
-    @app.get("/api/runs/{key}/facts")
-    async def facts(key: str) -> Response:
-        entry_of = service.catalog.find
-        return await with_files(
-            key, lambda key: facts_in(service.subject(key), entry_of(key).entry)
-        )
-
-    @app.get("/api/runs/{key}/summary")
-    async def summary(key: str, training: _Offset = None) -> Response:
-        return await with_files(key, service.summary, training)
-
-    @app.get("/api/runs/{key}/workers")
-    async def workers(key: str) -> Response:
-        return await with_job(key, service.workers)
-
-    @app.get("/api/runs/{key}/events")
-    async def events(key: str) -> Response:
-        return await with_files(key, service.events)
-
-    @app.get("/api/runs/{key}/record")
-    async def record(key: str) -> Response:
-        return await with_files(key, service.record)
-
-    @app.get("/api/runs/{key}/files")
-    async def files(key: str, below: str = "") -> Response:
-        return await with_files(key, service.files, below)
-
-    @app.get("/api/runs/{key}/log")
-    async def log(key: str, name: str, before: _Offset = None, after: _Offset = None) -> Response:
-        if after is None:
-            return await with_files(key, lambda key: page_before(service.folder(key), name, before))
-        if before is not None:
-            raise UsageError("Give before or after, and not both.")
-        return await with_files(key, lambda key: page_after(service.folder(key), name, after))
-
-    @app.get("/api/runs/{key}/search")
-    async def search(
-        key: str,
-        name: str,
-        text: Annotated[str, Query(min_length=1, max_length=200)],
-        before: _Offset = None,
-        after: _Offset = None,
-    ) -> Response:
-        if after is None:
-            return await with_files(
-                key, lambda key: search_log(service.folder(key), name, text, before)
-            )
-        if before is not None:
-            raise UsageError("Give before or after, and not both.")
-        return await with_files(
-            key, lambda key: search_after(service.folder(key), name, text, after)
-        )
-
-    @app.post("/api/runs/{key}/stop")
-    async def stop(key: str) -> Response:
-        return await with_job(key, service.stop)
-
-    @app.post("/api/runs/{key}/scale")
-    async def scale(key: str, workers: Annotated[int, Body(embed=True, strict=True)]) -> Response:
-        return await with_job(key, service.scale, workers)
+def _refuse_both(before: int | None, after: int | None) -> None:
+    if before is not None and after is not None:
+        raise UsageError("Give before or after, and not both.")
 
 
 def _add_downloads(
@@ -288,7 +248,7 @@ def _add_downloads(
 
         async def read(offset: int, length: int) -> FilePiece:
             call = calls.start(
-                service.target_of_files(key),
+                service.catalog.target_of_files(key),
                 lambda: service.folder(key).read(name, offset, length),
             )
             piece: FilePiece = await calls.collect(call)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from roving._dashboard.discovery import Discovery
 from roving._dashboard.results import Facts, without_path
-from roving._dashboard.storage import Missing
+from roving._dashboard.storage import LIVE, Missing
 from roving._errors import RovingError, Unreachable
 from roving._runs.files import RUNS
 from roving._runs.index import Entry
@@ -26,7 +26,6 @@ from roving._runs.lease import attempts, live_holder
 from roving._runs.status import judge
 from roving._runs.tracker import Tracker
 
-LIVE = "pending", "running"
 SECONDS_OF_SILENCE = 5.0
 _SECONDS_OF_INTEREST = 10.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 30.0
@@ -237,7 +236,6 @@ class Catalog:
         return row | {
             "settings": facts.settings,
             "sweep": {"key": _key_for(sweep), "name": entry.sweep} if sweep else None,
-            "host": status.host,
             "whole_command": shlex.join(entry.command),
             "folder": entry.shown_folder if is_kept else "",
             "is_local": entry.has_folder_here,
@@ -273,7 +271,7 @@ class Catalog:
 
     def target_of_files(self, key: str) -> str:
         """Return the target that reading a run's files would wait for. This never waits itself."""
-        entry = self._entries.get(key)
+        entry = self._entries.get(key.partition("~")[0])
         return entry.target if entry and not entry.has_folder_here else DISK
 
     def target_of_job(self, key: str) -> str:
@@ -353,21 +351,18 @@ class Catalog:
         return PolledStatus(ending.state, ending.reason, ending.exit_status)
 
     def _row(self, key: str, entry: Entry) -> tuple[dict[str, Any], Facts]:
-        status = self._status(entry)._asdict()
-        del status["host"]
-        has_ended = status["state"] not in (*LIVE, "checking", "unknown")
+        status = self._status(entry)
         # Until it starts, its folder has what an earlier attempt came to.
-        facts = Facts() if status["state"] == "pending" else self._discovery.facts(entry, has_ended)
+        facts = Facts() if status.state == "pending" else self._discovery.facts(entry, status.state)
         row = {
             "key": key,
             "name": entry.name,
             "target": entry.target,
-            "parameters": os.path.basename(entry.local) if entry.sweep else "",
             "created": entry.created,
             "command": shlex.join(without_path(entry.command)),
             "result": facts.result,
-            "missing_folder": self._why_no_folder(entry, status["state"]),
-            **status,
+            "missing_folder": self._why_no_folder(entry, status.state),
+            **status._asdict(),
         }
         return row, facts
 

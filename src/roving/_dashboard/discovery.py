@@ -1,20 +1,22 @@
 """Find runs and sweeps in the index and under ./runs, and read what each run came to."""
 
 import contextlib
-import math
 import os
-import threading
+import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from roving._dashboard import curves
+from roving._dashboard.background import BackgroundReader
 from roving._dashboard.results import Facts, Latest, as_part_of, facts_in, facts_of, latest_in
-from roving._dashboard.storage import Folder
+from roving._dashboard.storage import MAY_CHANGE, NO_FOLDER, Folder, FolderInJob
 from roving._errors import RovingError
 from roving._runner import trainings
 from roving._runs import index, sweep_record
@@ -22,11 +24,11 @@ from roving._runs.files import RUNS
 from roving._runs.index import Entry
 from roving._runs.record import Record
 from roving._runs.tracker import Tracker
-from roving.backends import Gone, storage_session
+from roving._sweeps.curves import copy_results
+from roving._sweeps.results import training_within
 
 _DEEPEST = 3
 _SIGNS_OF_A_RUN = "run.json", curves.FILE
-_SECONDS_AFTER_A_FAILURE = 60
 
 _T = TypeVar("_T")
 
@@ -70,7 +72,7 @@ class Discovery:
         self._record = FileCache(_record_at)
         self._latest = FileCache(_latest_at)
         self._sweep = FileCache(_sweep_at)
-        self._remote: dict[str, RemoteFacts] = {}
+        self._remote: dict[str, BackgroundReader[Facts]] = defaultdict(BackgroundReader)
 
     def scan(self) -> tuple[list[Entry], dict[str, str]]:
         """Return every run, oldest first, and each sweep's name by its folder.
@@ -90,15 +92,15 @@ class Discovery:
         """Return a folder's record, or the reason why it cannot be read."""
         return self._record(f"{folder}/run.json")
 
-    def facts(self, entry: Entry, has_ended: bool) -> Facts:
+    def facts(self, entry: Entry, state: str) -> Facts:
         """Return a run's facts, as far as they are known without waiting for a cluster."""
         path = os.path.join(os.path.dirname(entry.local), sweep_record.FILE)
-        facts, sweep = self._own_facts(entry, has_ended), entry.sweep and self._sweep(path)
+        facts, sweep = self._own_facts(entry, state), entry.sweep and self._sweep(path)
         return as_part_of(sweep, entry, facts) if sweep else facts
 
-    def _own_facts(self, entry: Entry, has_ended: bool) -> Facts:
+    def _own_facts(self, entry: Entry, state: str) -> Facts:
         if not (entry.has_folder_here or entry.is_fetched):
-            return self._remote.setdefault(entry.target, RemoteFacts()).of(entry, has_ended)
+            return self._remote_facts(entry, state)
         if not Tracker(entry).owns_metrics(None):
             return facts_of(None, {}, entry.command)
         folder, record = entry.local, self._readable_record(entry.local)
@@ -106,6 +108,17 @@ class Discovery:
         if len(found := trainings.find(folder, entry.id, entry.home)) == 1:
             record = self._readable_record(folder := next(iter(found)))
         return facts_of(record, self._latest(f"{folder}/{curves.FILE}") or {}, command)
+
+    def _remote_facts(self, entry: Entry, state: str) -> Facts:
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(entry.facts, Facts)
+        ask, has_ended = None, state not in MAY_CHANGE
+        if state == "running" and entry.folder:
+            ask = partial(_facts_in_job, entry)
+        elif has_ended and entry.keeps_folder and not entry.is_lost:
+            ask = partial(_store_facts, entry)
+        known = self._remote[entry.target].latest(entry.id, ask, has_ended).value
+        return known or facts_in(NO_FOLDER, entry)
 
     def _readable_record(self, folder: str) -> Record | None:
         return record if isinstance(record := self.record(folder), Record) else None
@@ -145,52 +158,18 @@ class Discovery:
         )
 
 
-class RemoteFacts:
-    """Reads the facts of one target's ended runs in the background, and keeps them in the index.
-
-    On Kubernetes a read takes a pod, so each run is read once, and those that wait share one.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._wanted: dict[str, Entry] = {}
-        self._not_before: dict[str, float] = {}
-
-    def of(self, entry: Entry, has_ended: bool) -> Facts:
-        with contextlib.suppress(msgspec.ValidationError):
-            return msgspec.convert(entry.facts, Facts)
-        is_due = time.monotonic() > self._not_before.get(entry.id, -math.inf)
-        if is_due and has_ended and entry.keeps_folder and not entry.is_lost:
-            with self._lock:
-                if not self._wanted:
-                    threading.Thread(
-                        target=self._read_all, name="roving-facts", daemon=True
-                    ).start()
-                self._wanted[entry.id], self._not_before[entry.id] = entry, math.inf
-        return facts_of(None, {}, [] if entry.is_training else entry.command)
-
-    def _read_all(self) -> None:
-        with contextlib.suppress(Exception), storage_session():
-            while True:
-                with self._lock:
-                    entry = next(iter(self._wanted.values()))
-                try:
-                    _store_facts(Tracker(entry))
-                except Gone:
-                    pass
-                except Exception:  # Engines' own clients raise what they like.
-                    self._not_before[entry.id] = time.monotonic() + _SECONDS_AFTER_A_FAILURE
-                with self._lock:
-                    del self._wanted[entry.id]
-                    if not self._wanted:
-                        return
+def _facts_in_job(entry: Entry) -> Facts:
+    folder = FolderInJob(entry.folder, Tracker(entry).drivers, entry.job)
+    return facts_in(folder.with_metrics(folder.survey(entry)), entry)
 
 
-def _store_facts(run: Tracker) -> None:
-    with run.reading("run.json") as record, run.reading(curves.FILE) as metrics:
-        with contextlib.suppress(FileNotFoundError):
-            metrics.rename(record.with_name(curves.FILE))
-        run.update(facts=msgspec.to_builtins(facts_in(Folder(str(record.parent)), run.entry)))
+def _store_facts(entry: Entry) -> Facts:
+    """Read an ended run's facts, and keep them in the index."""
+    with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
+        copy_results(run := Tracker(entry), Path(scratch))
+        facts = facts_in(Folder(str(training_within(Path(scratch)) or scratch)), entry)
+    run.update(facts=msgspec.to_builtins(facts))
+    return facts
 
 
 def _inside(folder: str | Path) -> list[os.DirEntry[str]]:

@@ -4,9 +4,10 @@ Places in a log are byte offsets, so its size does not matter. Of the other file
 show only pictures and videos, since a run may write HTML or SVG.
 """
 
+import itertools
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -56,16 +57,12 @@ def search_log(folder: Folder, name: str, text: str, end: int | None) -> dict[st
     After the first step, `search_after` can go on from `next`.
     """
     size, start, data = _read_before(folder, name, end, SEARCH_BYTES)
-    wanted, lowered = text.encode().lower(), data.lower()
     # The first line is the next step's. If it is very long, the steps overlap instead.
-    floor = (data.find(b"\n", 0, PAGE_BYTES) + 1 or len(wanted) - 1) if start else 0
+    floor = (data.find(b"\n", 0, PAGE_BYTES) + 1 or len(text.encode()) - 1) if start else 0
     lowest = floor if data[floor - 1 : floor] == b"\n" else 0
-    matches: list[tuple[int, str]] = []
-    limit = len(data)
-    while len(matches) < MOST_MATCHES and (found := lowered.rfind(wanted, lowest, limit)) >= 0:
-        line = data.rfind(b"\n", 0, found) + 1
-        matches.append((start + found, _excerpt(data, found, found + len(wanted))))
-        limit = line
+    found = list(itertools.islice(_find_lines(data, text, lowest), MOST_MATCHES))
+    matches = [(start + place, _excerpt(data, place, text)) for place in found]
+    limit = data.rfind(b"\n", 0, found[-1]) + 1 if found else 0
     is_cut_short = len(matches) == MOST_MATCHES and limit > floor
     reached = start + (limit if is_cut_short else floor)
     return {"size": size, "start": reached, "next": start + _settled(data), "matches": matches}
@@ -76,14 +73,18 @@ def search_after(folder: Folder, name: str, text: str, start: int) -> dict[str, 
     size, data = folder.read(name, start, SEARCH_BYTES)
     if start + len(data) < size:
         data = data[: _settled(data)]
-    wanted, lowered = text.encode().lower(), data.lower()
-    matches, count, limit = list[tuple[int, str]](), 0, len(data)
-    while (found := lowered.rfind(wanted, 0, limit)) >= 0:
-        if (count := count + 1) <= MOST_MATCHES:
-            matches.append((start + found, _excerpt(data, found, found + len(wanted))))
-        limit = data.rfind(b"\n", 0, found) + 1
+    found = list(_find_lines(data, text, 0))
+    matches = [(start + place, _excerpt(data, place, text)) for place in found[:MOST_MATCHES]]
     places = {"size": size, "end": start + len(data), "next": start + _settled(data)}
-    return places | {"count": count, "matches": matches}
+    return places | {"count": len(found), "matches": matches}
+
+
+def _find_lines(data: bytes, text: str, lowest: int) -> Iterator[int]:
+    """Yield one place of `text` in each line that has it, last first. ASCII's case is ignored."""
+    wanted, lowered, limit = text.encode().lower(), data.lower(), len(data)
+    while (found := lowered.rfind(wanted, lowest, limit)) >= 0:
+        yield found
+        limit = data.rfind(b"\n", 0, found) + 1
 
 
 def _settled(data: bytes) -> int:
@@ -120,7 +121,8 @@ def _as_a_terminal_shows(line: bytes) -> str:
     return _ESCAPES.sub("", shown.decode(errors="replace"))
 
 
-def _excerpt(data: bytes, start: int, end: int) -> str:
+def _excerpt(data: bytes, start: int, text: str) -> str:
+    end = start + len(text.encode())
     before = re.split(rb"[\r\n]", data[max(0, start - _AROUND_A_MATCH) : start])[-1]
     after = re.split(rb"[\r\n]", data[end : end + _AROUND_A_MATCH])[0]
     opening, closing = ("…" if len(part) == _AROUND_A_MATCH else "" for part in (before, after))

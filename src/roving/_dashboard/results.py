@@ -66,11 +66,11 @@ def facts_of(record: Record | None, latest: Latest, command: Sequence[str] = ())
 
 
 def facts_in(folder: Folder, entry: Entry) -> Facts:
-    """Read the facts of a run's folder, wherever that is."""
-    record = folder.record()
+    """Read the facts of a run from the folder that has its metrics."""
+    record, command = folder.record(), [] if entry.is_training else entry.command
     if not Tracker(entry).owns_metrics(record):
-        return facts_of(None, {}, entry.command)
-    return facts_of(record, latest_in(folder), [] if record and record.algorithm else entry.command)
+        return facts_of(None, {}, command)
+    return facts_of(record, latest_in(folder), command)
 
 
 def as_part_of(sweep: Mapping[str, Any], entry: Entry, facts: Facts) -> Facts:

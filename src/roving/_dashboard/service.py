@@ -17,13 +17,21 @@ from urllib.parse import urlencode
 import msgspec
 
 from roving._dashboard import form
-from roving._dashboard.catalog import LIVE, Catalog, PolledStatus
-from roving._dashboard.curves import FILE, Curves, is_drawable
+from roving._dashboard.catalog import Catalog, PolledStatus
+from roving._dashboard.curves import AXES, FILE, Curves, is_drawable
 from roving._dashboard.files import kind_of
 from roving._dashboard.guard import signature
 from roving._dashboard.results import Latest, facts_of, latest_in
-from roving._dashboard.storage import Folder, FolderInJob, FolderLocator, Missing, Survey
-from roving._errors import RovingError
+from roving._dashboard.storage import (
+    LIVE,
+    NO_FOLDER,
+    Folder,
+    FolderInJob,
+    FolderLocator,
+    Missing,
+    Survey,
+)
+from roving._errors import RovingError, unknown
 from roving._messages import describe_hours, event_listeners, notice
 from roving._runs.index import Entry
 from roving._runs.record import Record
@@ -53,9 +61,6 @@ class DashboardService:
         event_listeners.remove(self._collect_warning)
         self._folders.close()
 
-    def target_of_files(self, key: str) -> str:
-        return self.catalog.target_of_files(key.partition("~")[0])
-
     def folder(self, key: str) -> Folder:
         """Return a run's folder, or that of one of its trainings."""
         run, _, number = key.partition("~")
@@ -68,14 +73,11 @@ class DashboardService:
                 return folder.beside(path)
         raise Missing("That training's folder has been deleted, or a later run has taken it over.")
 
-    def subject(self, key: str) -> Folder:
-        """Return the folder that has a run's metrics: its one training's, or else its own."""
-        folder = self.folder(key)
-        entry = self.catalog.find(key.partition("~")[0]).entry
+    def _with_metrics(self, key: str) -> Folder:
+        folder, entry = self.folder(key), self.catalog.find(key.partition("~")[0]).entry
         if not Tracker(entry).owns_metrics(None):
-            return Folder(os.devnull)
-        trainings = [] if "~" in key else self._survey(entry, folder).trainings
-        return folder.beside(trainings[0][0]) if len(trainings) == 1 else folder
+            return NO_FOLDER
+        return folder if "~" in key else folder.with_metrics(self._survey(entry, folder))
 
     def _survey(self, entry: Entry, folder: Folder) -> Survey:
         """Survey a run's folder. In a job that takes an `exec`, so its answer is kept a while."""
@@ -96,7 +98,7 @@ class DashboardService:
             training = len(survey.trainings)
         folder = own.beside(survey.trainings[training - 1][0]) if training else own
         if status.state == "pending" or not Tracker(entry).owns_metrics(None):
-            folder = Folder(os.devnull)  # It has only what an earlier attempt came to.
+            folder = NO_FOLDER  # It has only what an earlier attempt came to.
         record, latest = folder.record(), latest_in(folder)
         return {
             "result": facts_of(record, latest).result,
@@ -110,9 +112,11 @@ class DashboardService:
             "has_own_metrics": bool(survey.trainings and own.read_or_nothing(FILE, 0, 0).size),
         }
 
-    def curves(self, key: str, axis: str, known: str) -> dict[str, Any]:
+    def curves(self, key: str, axis: str = "", known: str = "") -> dict[str, Any]:
         """Return a run's curves, without their points if `known` is their present version."""
-        folder, curves = self.subject(key), self._curves_of(key)
+        if axis and axis not in AXES:
+            raise unknown("axis", axis, AXES)
+        folder, curves = self._with_metrics(key), self._curves_of(key)
         with curves.lock:
             curves.advance(
                 folder, _SECONDS_FOR_LATER_CURVES if known else _SECONDS_FOR_FIRST_CURVES
@@ -147,18 +151,12 @@ class DashboardService:
         folder = self.folder(key)
         return {"record": folder.record(), "note": folder.note}
 
-    def files(self, key: str, below: str) -> dict[str, Any]:
+    def files(self, key: str, below: str = "") -> dict[str, Any]:
         folder = self.folder(key)
         files, has_more = folder.files(below)
         listed = [
-            {
-                "name": file.name,
-                "size": file.size,
-                "modified": file.modified,
-                "kind": kind_of(file.name),
-                "url": self._link(key, file.name),
-            }
-            for file in files
+            msgspec.structs.asdict(f) | {"kind": kind_of(f.name), "url": self._link(key, f.name)}
+            for f in files
         ]
         cut = f"The folder has more files than these {len(files):,}." if has_more else ""
         return {"files": listed, "note": folder.note or cut}

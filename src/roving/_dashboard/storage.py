@@ -5,6 +5,7 @@ import copy
 import errno
 import json
 import math
+import os
 import shutil
 import tempfile
 import threading
@@ -24,6 +25,10 @@ from roving._runs.index import Entry
 from roving._runs.record import Record, as_record
 from roving._runs.tracker import Tracker
 from roving.backends import DriverJobs, Streams
+
+LIVE = "pending", "running"
+MAY_CHANGE = *LIVE, "checking", "unknown"
+"""The states of a run that is not known to have ended."""
 
 _NOT_THERE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
 _LARGEST_RECORD = 1 << 20
@@ -103,6 +108,10 @@ class Folder:
         other.root = root
         return other
 
+    def with_metrics(self, survey: Survey) -> "Folder":
+        """Return the folder that has a run's metrics: its one training's, or else its own."""
+        return self.beside(survey.trainings[0][0]) if len(survey.trainings) == 1 else self
+
     def _call(self, function: str, name: str, *arguments: object) -> FilePiece:
         try:
             return FilePiece(*self._have_reader_do(function, self.root, name, *arguments))
@@ -114,6 +123,9 @@ class Folder:
     def _have_reader_do(self, function: str, *arguments: Any) -> tuple[int, bytes]:
         answer: tuple[int, bytes] = getattr(reader, function)(*arguments)
         return answer
+
+
+NO_FOLDER = Folder(os.devnull)
 
 
 class FolderInJob(Folder):
@@ -140,6 +152,8 @@ class FolderInJob(Folder):
 
 
 class FolderLocator:
+    """Finds runs' folders, and keeps the copies that it has made of the latest few."""
+
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
         self._lock = threading.Lock()

@@ -13,14 +13,16 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from roving._dashboard import bands, curves
-from roving._dashboard.catalog import COMMAND_IN_A_LIST, LIVE, Catalog, FoundRun, FoundSweep
+from roving._dashboard.background import BackgroundReader
+from roving._dashboard.catalog import COMMAND_IN_A_LIST, Catalog, FoundRun, FoundSweep
 from roving._dashboard.discovery import signature_of
 from roving._dashboard.results import Result, latest_in, without_path
-from roving._dashboard.storage import Folder, Missing
+from roving._dashboard.storage import LIVE, MAY_CHANGE, Folder, Missing
 from roving._errors import RovingError
 from roving._messages import counted
 from roving._runs import sweep_record
@@ -64,35 +66,6 @@ class _Reading(NamedTuple):
     curves_folder: Path | None = None
 
 
-class _Controller:
-    """The job that runs a detached sweep. How its points stand is asked in the background."""
-
-    def __init__(self, key: str, run: FoundRun) -> None:
-        self.key, self.run = key, run
-        self.points: dict[str, PointStatus] = {}
-        self.problem = ""
-        self._due = -math.inf
-
-    def refresh(self, run: FoundRun) -> None:
-        self.run = run
-        if time.monotonic() > self._due and run.status.state not in ("checking", "pending"):
-            self._due = math.inf
-            threading.Thread(target=self._ask, name="roving-sweep", daemon=True).start()
-
-    def _ask(self) -> None:
-        began, (entry, status) = time.monotonic(), self.run
-        try:
-            listed = manage.points_under(Tracker(entry)) or ()
-        except Exception as error:  # Engines' own clients raise what they like.
-            self.problem = f"Its controller cannot be asked about its runs. {error}"
-        else:
-            self.points, self.problem = {point.folder: point for point in listed}, ""
-            if status.state not in (*LIVE, "unknown"):
-                return
-        # The whole site shares this engine.
-        self._due = time.monotonic() + max(_SECONDS_BETWEEN_READS, 5 * (time.monotonic() - began))
-
-
 class SweepReader:
     """Ranks one sweep, and reads again only the runs that have changed."""
 
@@ -103,7 +76,12 @@ class SweepReader:
         self.keys: dict[str, str] = {}
         """The key of each run that has begun, by the name of its folder."""
         self.readings: dict[str, _Reading] = {}
-        self.controller: _Controller | None = None
+        self.controller: FoundRun | None = None
+        """The job that has the sweep, if it is detached."""
+        self.controller_key, self.problem = "", ""
+        self.points: dict[str, PointStatus] = {}
+        """How the controller says that its points stand, by the names of their folders."""
+        self._background = BackgroundReader[list[PointStatus] | None]()
         self._runs: dict[str, FoundRun] = {}
         self._is_being_started = False
 
@@ -112,7 +90,7 @@ class SweepReader:
         self.record = sweep_record.read(self.folder)
         self._follow_controller(sweep)
         self._is_being_started = bool(live_holder(self.folder)) or any(
-            run.status.state in (*LIVE, "checking", "unknown") for run in sweep.runs.values()
+            run.status.state in MAY_CHANGE for run in sweep.runs.values()
         )
         self.keys = {
             os.path.basename(run.entry.local): key
@@ -135,13 +113,15 @@ class SweepReader:
 
     def _follow_controller(self, sweep: FoundSweep) -> None:
         found = [(key, run) for key, run in sweep.runs.items() if has_sweep(run.entry)]
-        if not found:
-            self.controller = None
-            return
-        key, run = found[-1]
-        if not self.controller or self.controller.run.entry.id != run.entry.id:
-            self.controller = _Controller(key, run)
-        self.controller.refresh(run)
+        self.controller_key, self.controller = found[-1] if found else ("", None)
+        self.points, self.problem = {}, ""
+        if self.controller and self.controller.status.state not in ("checking", "pending"):
+            entry, status = self.controller
+            ask = partial(manage.points_under, Tracker(entry))
+            answer = self._background.latest(entry.id, ask, status.state not in MAY_CHANGE)
+            self.points = {point.folder: point for point in answer.value or ()}
+            if answer.problem:
+                self.problem = f"Its controller cannot be asked about its runs. {answer.problem}"
 
     def is_away(self, row: results.SweepResult) -> bool:
         """Whether a run has finished, and its files are yet to be fetched."""
@@ -164,19 +144,15 @@ class SweepReader:
 
     def _outcome_of(self, folder: Path) -> Outcome:
         if run := self._own_run(folder.name):
-            name, metrics = (
-                run.entry.name if run.entry.id else "",
-                self.readings[folder.name].metrics,
-            )
+            metrics, name = self.readings[folder.name].metrics, run.entry.id and run.entry.name
             return Outcome(run.status.state, run.status.reason, metrics, name)
-        if point := self.controller and self.controller.points.get(folder.name):
+        if point := self.points.get(folder.name):
             return Outcome(point.state, point.reason, {}, point.name)
         return Outcome(WAITING if self._is_being_started else NOT_STARTED, "", {})
 
     def _own_run(self, name: str) -> FoundRun | None:
         """Return the run that is known here for a point, unless the controller has redone it."""
-        run = self._runs.get(name)
-        point = self.controller.points.get(name) if self.controller else None
+        run, point = self._runs.get(name), self.points.get(name)
         is_redone = run and point and point.id not in ("", run.entry.id)
         return None if is_redone and run and run.status.state not in LIVE else run
 
@@ -318,7 +294,7 @@ def _summary(key: str, sweep: FoundSweep, reader: SweepReader, table: Table) -> 
         "size": len(table.rows),
         "counts": counts,
         "is_fetchable": bool(away),
-        "controller": reader.controller and reader.controller.key,
+        "controller": reader.controller_key,
         "share_read": reader.share_read,
         "result": result,
         "best": reader.keys_of(best),
@@ -328,10 +304,9 @@ def _summary(key: str, sweep: FoundSweep, reader: SweepReader, table: Table) -> 
 def _standing(reader: SweepReader, counts: Counter[str]) -> tuple[str, str]:
     """Return a sweep's state, and the reason for it if that is its controller's."""
     state = next((state for state in _STATES if counts[state]), "finished")
-    if controller := reader.controller:
-        status = controller.run.status
-        if status.state in (*LIVE, "checking", "unknown") or not controller.points:
-            return status.state, status.reason or controller.problem
+    status = reader.controller.status if reader.controller else None
+    if status and (status.state in MAY_CHANGE or not reader.points):
+        return status.state, status.reason or reader.problem
     return {WAITING: "running", NOT_STARTED: "stopped"}.get(state, state), ""
 
 

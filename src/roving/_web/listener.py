@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from types import TracebackType
 from typing import NamedTuple, NoReturn, Self
 
 from roving._core.loop import raise_descriptor_limit
@@ -85,12 +84,7 @@ class HttpListener:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._thread:
             self._server.should_exit = True
             self._thread.join(_SECONDS_TO_END)

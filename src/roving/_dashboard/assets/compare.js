@@ -1,7 +1,6 @@
 // Several runs side by side: their results, the settings in which they differ, and their curves.
 
 import { link } from "./address.js";
-import { call } from "./api.js";
 import { curvesPanel, MOST_COMPARED } from "./curves.js";
 import { fill, h } from "./dom.js";
 import { plural, valueText } from "./format.js";
@@ -59,29 +58,15 @@ export function comparePage({ signal, query }) {
   keepFresh(signal, async () => {
     const found = new Map(Object.entries(await ask("overviews", { runs: runs.map((run) => run.key) })));
     for (const run of runs) {
-      const { result, settings, ...overview } = found.get(run.key) ?? { state: "missing" };
-      Object.assign(run, overview, isInJob(overview) ? { launched: settings } : { result, settings });
+      Object.assign(run, found.get(run.key) ?? { state: "missing", result: undefined, settings: undefined });
       run.pause = mayChange(run) ? 2 : 10;
     }
     draw();
     panel ??= page.appendChild(curvesPanel({ signal, query, runs, notices }));
     return 3;
   });
-  for (const run of runs) {
-    keepFresh(signal, async () => {
-      if (!isInJob(run)) return 1;
-      // Its curves meet any trouble that this does, and say so.
-      const { result, settings } = await call(`runs/${encodeURIComponent(run.key)}/facts`, { signal }).catch(() => run);
-      Object.assign(run, { result, settings: { ...run.launched, ...settings } });
-      draw();
-      return 10;
-    });
-  }
   return { element: page };
 }
-
-/** The overview never waits for a cluster, so such a run's facts are asked for apart. */
-const isInJob = (run) => run.state === "running" && !run.is_local;
 
 /** The value that most runs share is faint, so that the odd ones stand out. */
 function settingColumn(key, runs) {

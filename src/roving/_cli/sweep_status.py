@@ -72,20 +72,21 @@ def rows_of_points(entries: Sequence[Entry]) -> list[dict[str, Any]]:
         except RovingError as error:
             notice(str(error))
             continue
-        shared = {"target": own[-1].target, "needs_fetch": False}
         times = {entry.id: entry.created for entry in own}
-        for point in listed:
-            filled = points.fill_all(command, point.parameters)
-            created = times.get(point.id, own[-1].created)
-            own_facts = {
+        rows += (
+            {
                 "name": point.name,
                 "id": point.id,
+                "target": own[-1].target,
                 "state": point.state,
-                "created": created,
+                "reason": point.reason,
+                "created": times.get(point.id, own[-1].created),
+                "command": points.fill_all(command, point.parameters),
+                "needs_fetch": False,
+                "after": [],
             }
-            rows.append(
-                {**shared, **own_facts, "reason": point.reason, "after": [], "command": filled}
-            )
+            for point in listed
+        )
     return rows
 
 

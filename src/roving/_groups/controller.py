@@ -88,8 +88,7 @@ class GroupController:
             self._replicas += (
                 Replica(n, role, worker_group, self._wakeup.set) for n in role.replica_names
             )
-        self._backend = worker_group.backend
-        self._settings = worker_group.backend.settings
+        self._backend, self._settings = worker_group.backend, worker_group.backend.settings
         self._may_warn = len(self._replicas) > 1 and bool(self._settings.warn_after)
 
     def run(self) -> int:

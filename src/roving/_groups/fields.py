@@ -4,11 +4,10 @@ A reader walks a file as a tree of fields. It records each mistake against its f
 and at the end `Diagnostics.conclude` raises one error that lists them all with their lines.
 """
 
+import dataclasses
 import os
-import re
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_origin
 
 from roving._config.documents import Document
@@ -20,18 +19,6 @@ _MOST_SHOWN = 200
 _MOST_CHOICES = 200
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring, _BRIEF.maxlevel = 80, 2
-
-
-PLACEHOLDER_ADVICE = (
-    "Fill it in first, as in `helm template ... | roving run -f -`, or with `envsubst`."
-)
-_BRACES = r"\{\{.*?\}\}"
-_VARIABLE = r"\$\{[A-Z_][A-Z0-9_]*\}"
-_TOOL_PLACEHOLDER = (
-    r"\{\{[^{}]{0,80}?(\.Values|\.Release|\.Chart|workflow|inputs)\.[^{}]{0,200}\}\}"
-    r"|\$\{trialParameters\.\w+\}"
-)
-_SHELL = r"(\S*/)?(ba|da|z|a|k)?sh"
 
 
 class Diagnostics:
@@ -56,42 +43,36 @@ class Diagnostics:
 
 
 def _in_order(diagnostics: list[tuple["FileField", str]]) -> list[str]:
-    placed = sorted(((field.line, field, text) for field, text in diagnostics), key=lambda f: f[0])
-    sentences = (f"{field.place}{field.path} {text}" for _, field, text in placed)
-    return list(dict.fromkeys(sentences))
+    placed = sorted(diagnostics, key=lambda pair: pair[0].line)
+    return list(dict.fromkeys(f"{field.place}{field.path} {text}" for field, text in placed))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class FileField:
     """A value in a file, with its place there. It is false if the value is missing or null.
 
     A method that finds a mistake records it, and returns an empty value.
     """
 
-    value: Any
-    diagnostics: Diagnostics
-    document: Document | None = None
+    value: Any = dataclasses.field(compare=False)
+    diagnostics: Diagnostics = dataclasses.field(compare=False)
+    document: Document | None = dataclasses.field(default=None, compare=False)
     keys: tuple[str | int, ...] = ()
     """The path to the value. In a document, the first key is the number of the part."""
     origin: str = ""
     """What to call the value's source, if that is not a document."""
+    parts: Mapping[Any, "FileField"] = dataclasses.field(default_factory=dict, compare=False)
+    """In a table or a list that `compose` has made, its fields, which keep their own lines."""
 
     def __bool__(self) -> bool:
         return self.value is not None
-
-    def __hash__(self) -> int:
-        return hash(self.keys)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, FileField) and (self.keys, self.origin) == (
-            other.keys,
-            other.origin,
-        )
 
     def __getitem__(self, key: str) -> "FileField":
         return self._inner(key, self.value.get(key) if isinstance(self.value, Mapping) else None)
 
     def _inner(self, key: str | int, value: Any) -> "FileField":
+        if key in self.parts:
+            return self.parts[key]
         return FileField(value, self.diagnostics, self.document, (*self.keys, key), self.origin)
 
     @property
@@ -207,22 +188,12 @@ class FileField:
         return self.text()
 
 
-@dataclass(frozen=True, eq=False)
-class _Composed(FileField):
-    """A table or list whose parts come from several places in a file, and keep their own lines."""
-
-    parts: Mapping[Any, FileField] | None = None
-
-    def _inner(self, key: str | int, value: Any) -> FileField:
-        return self.parts[key] if self.parts and key in self.parts else super()._inner(key, value)
-
-
 def compose(place: FileField, parts: Mapping[str, FileField] | list[FileField]) -> FileField:
     """Make a table or a list of these fields. A mistake in it as a whole is shown at `place`."""
     by_key: dict[Any, FileField] = dict(enumerate(parts) if isinstance(parts, list) else parts)
     values = {key: part.value for key, part in by_key.items()}
     value = list(values.values()) if isinstance(parts, list) else values
-    return _Composed(value, place.diagnostics, place.document, place.keys, place.origin, by_key)
+    return dataclasses.replace(place, value=value, parts=by_key)
 
 
 def overlay(base: FileField, top: FileField) -> FileField:
@@ -249,38 +220,3 @@ def nearest(name: str, choices: Collection[str]) -> str:
     advice = str(unknown("", name[:80], filter(None, choices)))
     advice = advice[advice.rindex(". ") + 2 :]
     return advice if len(advice) < _MOST_CHOICES else "Take it out."
-
-
-# Placeholders that Helm, `envsubst` or a pipeline should have filled in.
-
-
-def placeholders_in(text: str) -> list[tuple[int, str]]:
-    """Find the `{{ ... }}` placeholders that keep a file from being YAML, with their lines."""
-    bare = (re.sub(r"""'[^']*'|"[^"]*"|#.*""", "", line[:1000]) for line in text.split("\n"))
-    found = (re.search(_BRACES, line) for line in bare)
-    return [(number, match[0]) for number, match in enumerate(found, 1) if match]
-
-
-def refuse_unfilled(manifest: FileField) -> None:
-    """Record a mistake for each placeholder that is left in a manifest.
-
-    Where a program or a shell may be meant to read the braces, only those of known tools count.
-    """
-    leaves = [leaf for leaf in manifest.leaves() if isinstance(leaf.value, str)]
-    words = [leaf for leaf in leaves if leaf.keys[-2:-1] in (("command",), ("args",))]
-    programs = {word.keys[:-2] for word in words if word.keys[-2] == "command"}
-    shells = {word.keys[:-2] for word in words if re.fullmatch(_SHELL, word.value)}
-    for leaf in leaves:
-        if {"annotations", "managedFields", "status"} & set(leaf.keys):
-            continue
-        if leaf.keys[-2:-1] in (("command",), ("args",)):
-            is_literal = leaf.keys[:-2] in programs and leaf.keys[:-2] not in shells
-            pattern = f"{_TOOL_PLACEHOLDER}|{_VARIABLE}" if is_literal else _TOOL_PLACEHOLDER
-        elif leaf.key == "value":
-            pattern = f"{_TOOL_PLACEHOLDER}|^{_VARIABLE}$"
-        else:
-            pattern = rf"{_BRACES}|\$\{{.*?\}}|\$[A-Z_]+"
-        if found := re.search(pattern, leaf.value[:10_000]):
-            leaf.wrong(f"has the placeholder {found[0][:80]}. {PLACEHOLDER_ADVICE}")
-        elif leaf.key == "value" and (found := re.search(_VARIABLE, leaf.value)):
-            leaf.note(f"has {found[0]}, which is passed as it is. Only $(NAME) is expanded.")

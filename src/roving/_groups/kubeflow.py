@@ -4,27 +4,25 @@ Each replica spec becomes a role. A PyTorchJob's roles also get the variables th
 training operator sets for torchrun. Whatever the target cannot honour gets a notice.
 """
 
-import os
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from roving._config import Rule
 from roving._config.schema import Switch
-from roving._groups import fields, pod_fields
+from roving._groups import manifest, pod_fields
 from roving._groups.fields import FileField
+from roving._groups.manifest import (
+    RUN_POLICY,
+    AboveZero,
+    note_host_names,
+    processes_in,
+    with_processes,
+)
 from roving._groups.pod_role import literal, role_of
 from roving._groups.spec import CHIEFS, Group, Restart
-from roving._groups.target import (
-    DEFAULT_RESTARTS,
-    Draft,
-    Target,
-    Whole,
-    assemble,
-    replicas_of,
-)
+from roving._groups.target import DEFAULT_RESTARTS, Draft, Target, Whole, assemble, replicas_of
 from roving._variables import IS_LEADER
 
 
@@ -61,43 +59,22 @@ _RESTARTS: dict[str, Restart] = {
     "Always": "on-failure",
     "ExitCode": "if-killed",
 }
-_RUN_POLICY = pod_fields.shape(
-    "cleanPodPolicy managedBy",
-    "backoffLimit activeDeadlineSeconds ttlSecondsAfterFinished suspend",
-    schedulingPolicy=pod_fields.shape(
-        "queue priorityClass", "minAvailable minResources scheduleTimeoutSeconds"
-    ),
-)
 _ELASTIC = pod_fields.shape(
     "rdzvBackend rdzvHost rdzvId",
     "minReplicas maxReplicas maxRestarts nProcPerNode rdzvPort standalone metrics",
     rdzvConf=[pod_fields.shape("key value")],
 )
-_NOT_HONOURED = {
-    "schedulingPolicy": "each replica is a job of its own in the target's queue",
-    "managedBy": "Roving runs the replicas itself",
-    "suspend": "the run starts at once",
-    "enableDynamicWorker": "a group keeps its size",
-}
-_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
-_LONGEST_NAME = 63
-_PROCESSES = "PET_NPROC_PER_NODE"
 _OPERATORS_PORT = 23456
-_AboveZero = Annotated[int, Rule("a whole number above 0", above=0)]
 
 
 def read_manifest(root: FileField, given: Mapping[str, FileField]) -> tuple[Group, Target]:
     """Read a manifest, with the caller's options `given` overriding it."""
-    kind, spec, target = KINDS[root["kind"].value], root["spec"], Target({}, given)
-    fields.refuse_unfilled(root)
-    root.table(["apiVersion", "kind", "metadata", "spec", "status"])
-    if not root["apiVersion"].choice(_VERSIONS):
-        root["apiVersion"].must_be(_VERSIONS[0])
-    stated = spec.table([kind.specs, "runPolicy", *kind.own_keys, *_RUN_POLICY])
+    kind, spec = KINDS[root["kind"].value], root["spec"]
+    manifest.check_header(root, _VERSIONS)
+    stated = spec.table([kind.specs, "runPolicy", *kind.own_keys, *RUN_POLICY])
     # Before version 1.3 of Kubeflow, the run policy's fields were in the spec itself.
-    stated = {k: f for k, f in (stated | spec["runPolicy"].table(_RUN_POLICY)).items() if f}
-    options = options_of_metadata(root["metadata"], target) | options_of_policy(stated, target)
-    target.options = options | ({"ship": False} if target.takes_images else {}) | target.options
+    stated = {k: f for k, f in (stated | spec["runPolicy"].table(RUN_POLICY)).items() if f}
+    target = manifest.target_of(root, stated, given)
     specs = spec[kind.specs]
     if not specs:
         specs.must_be(f"a table of roles, such as {kind.roles[0]} and Worker")
@@ -114,72 +91,6 @@ def read_manifest(root: FileField, given: Mapping[str, FileField]) -> tuple[Grou
     if "nprocPerNode" in kind.own_keys:
         group = _for_torchrun(group, root, target)
     return group, target
-
-
-def options_of_metadata(metadata: FileField, target: Target) -> dict[str, Any]:
-    """Return the launch options that a job's name and namespace give."""
-    tags = pod_fields.conform(metadata, pod_fields.METADATA)
-    for key in ("labels", "annotations"):
-        if tags.get(key, {}).keys() - {_LAST_APPLIED}:
-            metadata[key].note(
-                "is not honoured: no such object is made. Pods have their template's."
-            )
-    options = {}
-    if field := metadata["name"] or metadata["generateName"]:
-        suffix = os.urandom(3).hex()[:5] if field.key == "generateName" else ""
-        name = _label(field, suffix, "[a-z]")
-        options["name"] = target.drivers.valid_name(name)
-        if options["name"] != name and "name" not in target.given:
-            field.note(f"is too long for {target.name}, so the run is {options['name']}.")
-    elif "name" not in target.given:
-        metadata["name"].must_be("the job's name")
-    if (field := metadata["namespace"]).text():
-        namespace = _label(field, "", "[a-z0-9]")
-        if "namespace" in target.own_keys:
-            options["namespace"] = namespace
-        else:
-            target.cannot_honour(field, "it has no namespaces")
-    return options
-
-
-def _label(field: FileField, ending: str, first: str) -> str:
-    """Return a name, checked by Kubernetes' rule on every target so that a laptop can test it."""
-    name = field.text()
-    if len(name + ending) > _LONGEST_NAME or not re.fullmatch(
-        f"(?={first})[a-z0-9-]*[a-z0-9]", name + ending
-    ):
-        words = "-".join(re.findall("[a-z0-9]+", name.lower()))
-        words = (words if re.match(first, words) else f"job-{words}")[: _LONGEST_NAME - 6]
-        start = ", with a letter first" if first == "[a-z]" else ""
-        suggestion = words.strip("-") + ("-" if ending else "")
-        field.must_be(
-            f"up to {_LONGEST_NAME} lower-case letters, digits and '-'{start}",
-            f"Try {suggestion!r}.",
-        )
-    return name + ending
-
-
-def options_of_policy(stated: Mapping[str, FileField], target: Target) -> dict[str, Any]:
-    """Return the launch options that the fields of a run policy give. Other fields are passed."""
-    options = {}
-    for key, field in stated.items():
-        if shape := _RUN_POLICY.get(key):
-            pod_fields.conform(field, shape)
-        if key in _NOT_HONOURED and field.value:
-            field.note(f"is not honoured: {_NOT_HONOURED[key]}.")
-        elif key == "cleanPodPolicy" and field.choice(["All", "Running", "None"]) == "None":
-            field.note("is not honoured: replicas that still run are ended with the group.")
-        elif key == "backoffLimit":
-            field.setting(Whole)
-        elif key == "activeDeadlineSeconds":
-            options["time"] = field.setting(_AboveZero)
-        elif key == "ttlSecondsAfterFinished":
-            seconds = field.setting(Whole) or 1
-            if "ttl" in target.own_keys:
-                options["ttl"] = seconds
-            else:
-                target.cannot_honour(field, "an ended run stays until `roving clean`")
-    return options
 
 
 def _draft(
@@ -201,17 +112,6 @@ def _draft(
     return Draft(replace(role, replicas=replicas_of(field)), field, restart)
 
 
-def note_host_names(root: FileField, roles: str) -> None:
-    """Note each text that names a replica's host. `roles` is a pattern for the roles' names."""
-    host = rf"(?<![\w/.-]){re.escape(root['metadata']['name'].text())}-{roles}-\d+"
-    for leaf in root["spec"].leaves():
-        if leaf.key != "rdzvHost" and (found := re.search(host, str(leaf.value))):
-            leaf.note(
-                f"names {found[0]}, a host that only Kubeflow makes. Use $(MASTER_ADDR) and "
-                "$(MASTER_PORT), or TF_CONFIG."
-            )
-
-
 def _with_success_policy(group: Group, policy: FileField) -> Group:
     needs_all = policy.choice(["AllWorkers", ""])
     has_chief = any(role.name in CHIEFS for role in group.roles)
@@ -221,20 +121,6 @@ def _with_success_policy(group: Group, policy: FileField) -> Group:
 
 
 # What the operator tells torchrun.
-
-
-def with_processes(group: Group, count: str, target: Target) -> Group:
-    """Set torchrun's processes per node, unless the launch options do."""
-    if not count or _PROCESSES in target.given_variables:
-        return group
-    return replace(group, roles=[replace(r, env=r.env | {_PROCESSES: count}) for r in group.roles])
-
-
-def processes_in(field: FileField) -> str:
-    if field and not re.fullmatch(r"auto|cpu|gpu|[1-9]\d*", field.text()):
-        field.must_be("auto, cpu, gpu or a whole number above 0")
-        return ""
-    return field.text()
 
 
 def _for_torchrun(group: Group, root: FileField, target: Target) -> Group:
@@ -256,7 +142,7 @@ def _for_torchrun(group: Group, root: FileField, target: Target) -> Group:
 
 def _range_of_nodes(policy: FileField, size: int) -> str:
     fewest, most = policy["minReplicas"], policy["maxReplicas"]
-    low, high = fewest.setting(_AboveZero), most.setting(_AboveZero)
+    low, high = fewest.setting(AboveZero), most.setting(AboveZero)
     low, high = low or high or size, high or low or size
     if low > high:
         fewest.must_be(f"at most maxReplicas, {high}")
@@ -279,7 +165,7 @@ def _range_of_nodes(policy: FileField, size: int) -> str:
 def _elastic_rendezvous(policy: FileField, job: str) -> dict[str, str]:
     """Return the templates of the variables by which torchrun's agents find each other."""
     backend = policy["rdzvBackend"].choice(["c10d", "etcd", "etcd-v2", ""]) or "c10d"
-    host, port = policy["rdzvHost"].text(), policy["rdzvPort"].setting(_AboveZero)
+    host, port = policy["rdzvHost"].text(), policy["rdzvPort"].setting(AboveZero)
     is_standalone, restarts = policy["standalone"].setting(Switch), policy["maxRestarts"]
     settings = {each["key"].text(): each["value"].text() for each in policy["rdzvConf"].items()}
     values = {"PET_RDZV_BACKEND": backend, "PET_RDZV_ID": policy["rdzvId"].text()}

@@ -8,7 +8,7 @@ from roving import _init
 from roving._config.documents import MOST_MEGABYTES, Document, kind_of
 from roving._config.files import read_standard_input, read_text
 from roving._errors import UsageError
-from roving._groups import fields, kubeflow, roles_file, trainjob
+from roving._groups import kubeflow, manifest, roles_file, trainjob
 from roving._groups.fields import Diagnostics, FileField
 from roving._groups.spec import Group
 
@@ -72,11 +72,11 @@ def _parts(document: Document, diagnostics: Diagnostics) -> list[FileField]:
     try:
         content = document.parse() if document.text.strip() else []
     except UsageError:
-        placeholders = document.kind != "TOML" and fields.placeholders_in(document.text)
+        placeholders = document.kind != "TOML" and manifest.placeholders_in(document.text)
         if not placeholders:
             raise
         lines = (f"{document.path}, line {line}: {found[:80]}" for line, found in placeholders)
-        heading = f"{document.path} is still a template. {fields.PLACEHOLDER_ADVICE}"
+        heading = f"{document.path} is still a template. {manifest.PLACEHOLDER_ADVICE}"
         raise UsageError("\n  ".join([heading, *lines])) from None
     if parts := [part for part in FileField(content, diagnostics, document).items() if part]:
         return parts

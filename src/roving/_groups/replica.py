@@ -55,12 +55,8 @@ class Replica:
     def __init__(
         self, name: str, role: Role, worker_group: WorkerGroup, on_change: Callable[[], object]
     ) -> None:
-        self.name, self.role, self.worker_group, self._on_change = (
-            name,
-            role,
-            worker_group,
-            on_change,
-        )
+        self.name, self.role, self.worker_group = name, role, worker_group
+        self._on_change = on_change
         self._worker: WorkerHandle | None = None
         self._unfinished = {1: b"", 2: b""}
         self._metrics = b""
@@ -124,7 +120,6 @@ class Replica:
 
     def prepare(self, since: float, **fields: object) -> None:
         """Ask the agent to prepare, once its job has the files that the group had at `since`."""
-
         self._prepared_since = since
 
         def send_prepare() -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from roving._groups import fields, kubeflow, pod_fields, pod_role
+from roving._groups import manifest, pod_fields, pod_role
 from roving._groups.fields import FileField, compose, overlay
 from roving._groups.pod_fields import shape
 from roving._groups.spec import MOST_REPLICAS, Group
@@ -26,7 +26,6 @@ _STEP_LABEL = "trainer.kubeflow.org/trainjob-ancestor-step"
 _OWN_CONTROLLER = "trainer.kubeflow.org/trainjob-controller"
 _STOCK_RUNTIMES = {"torch-distributed": "torch", "jax-distributed": "jax"}
 _POLICIES = "torch", "jax", "mpi", "flux", "xgboost"
-_TOP = "apiVersion", "kind", "metadata", "spec", "status"
 _RUN_POLICY = "suspend", "managedBy", "activeDeadlineSeconds", "ttlSecondsAfterFinished"
 _PATCHES = "podSpecOverrides", "podTemplateOverrides", "runtimePatches"
 _SPEC = "runtimeRef", "trainer", "initializer", "labels", "annotations", *_RUN_POLICY, *_PATCHES
@@ -55,15 +54,11 @@ def read_manifest(
     root: FileField, runtime: FileField | None, given: Mapping[str, FileField]
 ) -> tuple[Group, Target]:
     """Read a TrainJob and its runtime, with the caller's options `given` overriding them."""
-    spec, trainer, target = root["spec"], root["spec"]["trainer"], Target({}, given)
-    for manifest in filter(None, (root, runtime)):
-        fields.refuse_unfilled(manifest)
-        manifest.table(_TOP)
-        if not manifest["apiVersion"].choice([_VERSION]):
-            manifest["apiVersion"].must_be(_VERSION)
-    options = kubeflow.options_of_metadata(root["metadata"], target) | _read_spec(spec, target)
-    target.options = options | ({"ship": False} if target.takes_images else {}) | target.options
-    kubeflow.note_host_names(root, _NODE)
+    spec, trainer = root["spec"], root["spec"]["trainer"]
+    for each in filter(None, (root, runtime)):
+        manifest.check_header(each, [_VERSION])
+    target = manifest.target_of(root, _read_spec(spec), given)
+    manifest.note_host_names(root, _NODE)
     # A field that is missing reads as empty, which is what a stock runtime adds.
     defined = (runtime or spec["runtimeRef"])["spec"]
     framework = _framework_of(defined) if runtime else _stock_framework(spec, target)
@@ -88,14 +83,14 @@ def read_manifest(
     group = assemble([draft], spec, rules, target)
     stated = trainer["numProcPerNode"] or defined["mlPolicy"]["torch"]["numProcPerNode"]
     if framework == "torch":
-        return kubeflow.with_processes(group, _processes(stated, template, group), target), target
+        return manifest.with_processes(group, _processes(stated, template, group), target), target
     if stated:
         stated.note("has no effect, as under Kubeflow, since the runtime is not PyTorch's.")
     return group, target
 
 
-def _read_spec(spec: FileField, target: Target) -> dict[str, object]:
-    """Check the job's own fields, and return the launch options that they give."""
+def _read_spec(spec: FileField) -> dict[str, FileField]:
+    """Check the job's own fields, and return those of its run policy."""
     stated = spec.table(_SPEC)
     spec["trainer"].table(_TRAINER)
     spec["runtimeRef"].table(["name", "kind", "apiGroup"])
@@ -107,8 +102,9 @@ def _read_spec(spec: FileField, target: Target) -> dict[str, object]:
     for key in ("labels", "annotations"):
         if spec[key].value:
             spec[key].note(_NO_OBJECT)
-    policy = {k: f for k, f in stated.items() if k in _RUN_POLICY and f.value != _OWN_CONTROLLER}
-    return kubeflow.options_of_policy({k: f for k, f in policy.items() if f}, target)
+    return {
+        k: f for k, f in stated.items() if k in _RUN_POLICY and f and f.value != _OWN_CONTROLLER
+    }
 
 
 def _stock_framework(spec: FileField, target: Target) -> str | None:
@@ -238,7 +234,7 @@ def _patches(spec: FileField, job: str) -> Iterator[FileField]:
 
 def _processes(stated: FileField, template: FileField, group: Group) -> str:
     """Return torchrun's processes per node: by default one for each GPU, or else for each CPU."""
-    count = kubeflow.processes_in(stated) or "auto"
+    count = manifest.processes_in(stated) or "auto"
     if count not in ("auto", "cpu") or not group.roles:
         return count
     (role,) = group.roles

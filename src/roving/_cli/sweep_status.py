@@ -65,7 +65,7 @@ def rows_of_points(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     for entry in entries:
         if entry.sweep:
             sweeps.setdefault((entry.sweep, Path(entry.local).parent), []).append(entry)
-    rows = []
+    rows: list[dict[str, Any]] = []
     for own in sweeps.values():
         try:
             listed, command = _unlisted_points(own)

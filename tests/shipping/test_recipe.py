@@ -86,6 +86,21 @@ def test_a_dockerfile_depends_on_the_data_in_a_folder_that_it_copies(recipe):
 
 
 @pytest.mark.parametrize(
+    ("address", "is_secret"),
+    [
+        ("https://index.example.org/q7Lk2Xw9Rt4Bn6Zp/team/simple/", True),
+        ("https://index.example.org/t/me-0a1b2c3d-aaaa-bbbb-cccc/channel", True),
+        ("https://index.example.org/whl/cu124/nvidia-cuda-runtime-cu12/", False),
+        (f"https://index.example.org/packages/ab/cd/{'0a1' * 20}/", False),
+    ],
+)
+def test_a_token_in_a_path_is_copied_into_no_layer(recipe, address, is_secret):
+    made = recipe({"requirements.txt": f"--extra-index-url {address}\nsix"})
+    assert ("COPY" not in made.dockerfile) == is_secret
+    assert address not in made.dockerfile
+
+
+@pytest.mark.parametrize(
     ("files", "message"),
     [
         ({"requirements.txt": "-e ../sibling"}, "no such file or folder"),

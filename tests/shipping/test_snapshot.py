@@ -123,3 +123,11 @@ def test_a_bundles_bytes_depend_on_its_content_and_the_newest_checkpoint_stays_n
     assert bundles[0] == bundles[1]
     with tarfile.open(fileobj=BytesIO(bundles[0])) as archive:
         assert archive.getmember("code/10.pt").mtime > archive.getmember("code/9.pt").mtime
+
+
+def test_an_ignored_name_with_accents_stays_behind_in_any_locale(tmp_path):
+    make(tmp_path, {".gitignore": "naïve\n", "naïve": ""})
+    show = "from roving._bundle.snapshot import Snapshot; print(*Snapshot('.', (), 1).paths)"
+    variables = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    said = subprocess.check_output([sys.executable, "-c", show], cwd=tmp_path, env=variables)
+    assert said == b".gitignore\n"

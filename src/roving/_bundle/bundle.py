@@ -25,7 +25,7 @@ from roving._config import Settings
 from roving._errors import UsageError
 from roving._messages import inform
 from roving._runner.frozen import FrozenCode, is_code
-from roving._runner.paths import below
+from roving._runner.paths import below, is_within
 from roving._variables import BUNDLE
 
 _COMMAND = b'#!/bin/sh\nexec python3 -m roving "$@"\n'
@@ -188,9 +188,7 @@ class LibraryBundle(Bundle):
     def locate(self, path: str) -> str | None:
         """Return the user's code by its own path. The driver's other packages have none."""
         code, path = self._code, os.path.abspath(path)
-        is_users = code and (
-            code.copy_of(path) or below(code.workspace or code.root, path) is not None
-        )
+        is_users = code and (code.copy_of(path) or is_within(code.workspace or code.root, path))
         is_installed = "site-packages" in path.split("/")
         return super().locate(path) or (path if is_users and not is_installed else None)
 
@@ -200,7 +198,7 @@ def project_folder() -> str:
     hydra = sys.modules.get("hydra.core.hydra_config")
     if hydra and hydra.HydraConfig.initialized():
         original = hydra.HydraConfig.get().runtime.cwd
-        if below(original, os.getcwd()) is not None:
+        if is_within(original, os.getcwd()):
             return str(original)
     return os.getcwd()
 

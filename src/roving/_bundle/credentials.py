@@ -18,6 +18,10 @@ from urllib.parse import quote, unquote
 from roving._errors import UsageError
 
 _ADDRESS = re.compile(r"""(?P<scheme>https?://)(?P<login>[^\s/"'?#]+)@(?P<host>[\w.-]+)""")
+# As conda's channels, Cloudsmith and Gemfury have it. Sixty hexadecimal digits are PyPI's hash.
+_TOKEN_IN_PATH = re.compile(
+    rb"https?://[\w.:@/-]{1,200}?/(?:t/|(?![0-9a-f]{60}/)(?=(?:[a-z]*[A-Z\d]){3}))[\w-]{16,}/"
+)
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _EXAMPLE = re.compile(r"pass(word)?|pwd|x*|\*+", re.IGNORECASE)
 _PACKAGE_FILES = re.compile(
@@ -46,6 +50,11 @@ def has_password(text: str) -> bool:
         not (_is_placeholder(found) or _EXAMPLE.fullmatch(found["login"].partition(":")[2]))
         for found in _ADDRESS.finditer(text)
     )
+
+
+def has_token_in_path(data: bytes) -> bool:
+    """Whether an address has what looks like a token among the folders of its path."""
+    return bool(_TOKEN_IN_PATH.search(data))
 
 
 def removed(text: str) -> str:

@@ -288,9 +288,8 @@ def _content(path: str, logins: Logins, sent: Collection[str]) -> bytes:
         key = "path" if found[1] == "url" else found[1]
         return f'{key} = "{os.path.relpath(place, os.path.dirname(path))}"'
 
-    text = (
-        read_text(path, errors="replace") if path.endswith(_TEXT_FILES) else text_with_logins(path)
-    )
+    is_text = path.endswith(_TEXT_FILES)
+    text = read_text(path, errors="replace") if is_text else text_with_logins(path)
     if text is None:
         return Path(path).read_bytes()
     return logins.take(_WHOLE_PATH.sub(relative, text), path).encode()
@@ -329,10 +328,7 @@ def _by_hash(lock: Mapping[str, Any], extras: Collection[str]) -> Iterator[str]:
         files = [*package.get("wheels", ()), *filter(None, [package.get("sdist")])]
         hashes = [file.get("hashes", {}).get("sha256") for file in files if "path" not in file]
         if hashes and all(hashes) and "version" in package:
-            marker = (
-                f" ; {_OF_LOCKS_ALONE.sub(decided, package['marker'])}"
-                if "marker" in package
-                else ""
-            )
-            pin = f"{package['name']}=={package['version']}{marker}"
+            pin = f"{package['name']}=={package['version']}"
+            if "marker" in package:
+                pin += f" ; {_OF_LOCKS_ALONE.sub(decided, package['marker'])}"
             yield " ".join([pin, *(f"--hash=sha256:{each}" for each in hashes)])

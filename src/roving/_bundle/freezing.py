@@ -18,6 +18,7 @@ from typing import Any
 
 from roving._bundle.programs import source_of
 from roving._runner import disk, frozen
+from roving._runner.paths import json_of, partial_in
 from roving._variables import home
 
 _RECENT, _MOST_RECENT = "snapshots.json", 8
@@ -93,7 +94,7 @@ trap "{ _roving_hook \\"\\$BASH_COMMAND\\" \\"\\$_\\"; } 2>/dev/null" DEBUG' DEB
 
 def lay_out(bundle: bytes, manifest: Mapping[str, Any], folder: str) -> None:
     """Make the snapshot `folder`. With no manifest, it has only Roving and the job's own files."""
-    partial = f"{folder}.{os.urandom(4).hex()}.roving-partial"
+    partial = partial_in(os.path.dirname(folder))
     os.makedirs(partial)
     try:
         Path(partial, ".rovingignore").write_text("*\n")
@@ -108,12 +109,12 @@ def lay_out(bundle: bytes, manifest: Mapping[str, Any], folder: str) -> None:
     recent = [folder, *(each for each in _recent() if each != folder)][:_MOST_RECENT]
     with contextlib.suppress(OSError):  # It only saves space.
         os.makedirs(home(), 0o700, exist_ok=True)
-        disk.write_whole(os.path.join(home(), _RECENT), json.dumps(recent).encode())
+        disk.write_json(os.path.join(home(), _RECENT), recent)
 
 
 def _recent() -> list[str]:
     try:
-        return [*filter(os.path.isdir, json.loads(Path(home(), _RECENT).read_bytes()))]
+        return [*filter(os.path.isdir, json_of(os.path.join(home(), _RECENT), []))]
     except (OSError, ValueError, TypeError):
         return []
 
@@ -123,7 +124,7 @@ def _unpack(bundle: bytes, folder: str) -> dict[str, str]:
     stored: dict[str, list[str]] = {}
     for earlier in _recent():
         with contextlib.suppress(OSError, ValueError):
-            for digest, name in json.loads(Path(earlier, _DIGESTS).read_bytes()).items():
+            for digest, name in json_of(os.path.join(earlier, _DIGESTS), {}).items():
                 stored.setdefault(digest, []).append(os.path.join(earlier, name))
     digests = {}
     with tarfile.open(fileobj=io.BytesIO(bundle)) as archive:

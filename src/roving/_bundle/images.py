@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode, urlsplit
 
+from roving._bundle.bundle import project_folder
 from roving._bundle.credentials import hidden
 from roving._bundle.dockerfile import SECRET
 from roving._bundle.environment import slug_of
@@ -56,7 +57,7 @@ def provide(
 
     A `bare` image has only what Roving itself needs.
     """
-    root, engine = os.getcwd(), ["--host", host] if host else []
+    root, engine = project_folder(), ["--host", host] if host else []
     try:
         if bare:
             recipe = for_roving(settings, extras, platform)
@@ -73,7 +74,7 @@ def provide(
         inform(f"Building {image} from {recipe.origin}. A code edit will not need this again.")
         if recipe.context and recipe.context.credentials:
             inform(f"Credentials are left out of it: {', '.join(recipe.context.credentials)}.")
-        _build(recipe, local, engine)
+        _build(recipe, root, local, engine)
     if push:
         _check(_docker("tag", local, image), f"Could not name the image {image}", "")
         advice = f"Log in with `docker login {settings.registry.partition('/')[0]}`."
@@ -81,13 +82,13 @@ def provide(
     return image
 
 
-def _build(recipe: Recipe, image: str, engine: list[str]) -> None:
+def _build(recipe: Recipe, root: str, image: str, engine: list[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="roving-") as scratch:
         dockerfile, context = Path(scratch, "Dockerfile"), Path(scratch, "context")
-        dockerfile.write_text(recipe.dockerfile)
+        dockerfile.write_text(recipe.dockerfile, "utf-8")
         context.mkdir()
         if recipe.context:
-            fill(context, os.getcwd(), recipe.context)
+            fill(context, root, recipe.context)
         else:
             for name, content in recipe.files.items():
                 (context / name).parent.mkdir(parents=True, exist_ok=True)
@@ -95,11 +96,11 @@ def _build(recipe: Recipe, image: str, engine: list[str]) -> None:
                 (context / name).chmod(0o755)  # A package's build may run a script.
         options = ["--platform", recipe.platform] if recipe.platform else []
         options += ["--force-rm", "--tag", image, "--file", str(dockerfile)]
-        variables = {}
         if recipe.logins.hosts:
             (netrc := Path(scratch, "netrc")).write_bytes(recipe.logins.as_netrc().encode())
             options += ["--secret", f"id={SECRET},src={netrc}"]
-            variables["DOCKER_BUILDKIT"] = "1"  # Before Docker 23 it is not the default.
+        # Before Docker 23, BuildKit is not the default.
+        variables = {"DOCKER_BUILDKIT": "1"} if "--mount=" in recipe.dockerfile else {}
         done = _docker(*engine, "build", *options, str(context), **variables)
     advice = "Mend it, or give --image."
     if recipe.context:
@@ -107,6 +108,8 @@ def _build(recipe: Recipe, image: str, engine: list[str]) -> None:
     if recipe.logins.hosts:
         hosts = ", ".join(recipe.logins.hosts)
         advice += f" The login for {hosts} is lent as a build secret, which needs BuildKit."
+    elif variables and not recipe.context:
+        advice += " An address seems to hold a token, and to keep that out of it needs BuildKit."
     _check(done, f"Could not build an image from {recipe.origin}", advice)
 
 

@@ -10,12 +10,9 @@ results, which the next job should be given.
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
 import filecmp
 import hashlib
-import itertools
-import json
 import os
 import re
 import shutil
@@ -26,7 +23,15 @@ from typing import NamedTuple, TypedDict
 from roving._messages import counted
 from roving._runner import disk
 from roving._runner.changes import digest
-from roving._runner.paths import is_plain_folder
+from roving._runner.paths import (
+    discard,
+    free_name,
+    is_plain_folder,
+    is_plain_name,
+    is_within,
+    json_of,
+    partial_in,
+)
 from roving._variables import home
 
 CONFLICTS, REPLACED = "conflicts", "replaced"
@@ -77,7 +82,7 @@ class Merge:
             os.makedirs(path, exist_ok=True)
 
     def _path(self, name: str) -> str:
-        if {"", ".", ".."} & set(name.split("/")):
+        if not is_plain_name(name):
             raise ValueError(f"{name!r} is not a plain relative path.")
         above, base = os.path.split(os.path.join(self.folder, name))
         return os.path.join(os.path.realpath(above), base)  # A link may lead to a folder to come.
@@ -174,7 +179,7 @@ class Merge:
     def _has_room_for(self, path: str) -> bool:
         """Whether its parent is, or can be made, a writable folder inside ours."""
         parent = os.path.realpath(os.path.dirname(path))
-        if not _is_within(parent, self.folder):
+        if not is_within(self.folder, parent):
             return False
         while not os.path.lexists(parent):
             parent = os.path.dirname(parent)
@@ -189,8 +194,8 @@ class Merge:
         *folders, base = kind, *name.split("/")
         path = self._aside()
         for folder in folders:
-            path = _first(path, folder, is_plain_folder)
-        return _first(path, base, lambda taken: _are_same(source, taken))
+            path = os.path.join(path, free_name(path, folder, is_plain_folder))
+        return os.path.join(path, free_name(path, base, lambda taken: _are_same(source, taken)))
 
 
 class Author(NamedTuple):
@@ -219,6 +224,10 @@ class LiveMerge(Merge):
     Appends are joined. Where two jobs write a file whole the later has its place, as on one disk,
     and the earlier is kept in `replaced/`. A job's newer version supersedes its own older one
     there, so that a loop cannot fill the disk. The jobs share `authors`, which is keyed by path.
+
+    A file that a job deletes goes here too if that job wrote it. One that the job was given, or
+    that is old, moves to `replaced/`. If the job then begins it anew, even by appending, it counts
+    as written whole.
     """
 
     def __init__(
@@ -249,19 +258,18 @@ class LiveMerge(Merge):
     def add_link(self, target: str, name: str, shipped: str = "") -> None:
         """Make a link, unless it would lead out of the folder."""
         parent = os.path.realpath(os.path.dirname(self._path(name)))
-        if not _is_within(goal := os.path.realpath(os.path.join(parent, target)), self.folder):
+        if not is_within(self.folder, goal := os.path.realpath(os.path.join(parent, target))):
             raise ValueError("it is a link that leads out of the folder")
-        source = _partial_in(self.folder)
+        source = partial_in(self.folder)
         os.symlink(os.path.relpath(goal, parent), source)
         try:
             self._add_file(source, name, shipped)
         finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(source)
+            discard(source)
 
     def target_of(self, link: str) -> str | None:
         """The relative target of a link here, or None if it leads out of the folder."""
-        if not _is_within(goal := os.path.realpath(link), self.folder):
+        if not is_within(self.folder, goal := os.path.realpath(link)):
             return None
         return os.path.relpath(goal, os.path.dirname(link))
 
@@ -396,17 +404,6 @@ def listed(names: list[str]) -> str:
     return f"Each of {', '.join(names[:_NAMED])}{more}"
 
 
-def _first(folder: str, name: str, will_do: Callable[[str], bool]) -> str:
-    """Return the first of `name`, `name.2` and so on that is free, or will do as it is."""
-    names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
-    paths = (os.path.join(folder, name) for name in names)
-    return next(path for path in paths if not os.path.lexists(path) or will_do(path))
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return os.path.commonpath([path, folder]) == folder
-
-
 def _share_mode(source: str, path: str) -> None:
     """Give `source` the permissions of the file that it replaces, which a bundle does not carry."""
     with contextlib.suppress(OSError):  # A network share may have no modes.
@@ -420,8 +417,7 @@ def _append(source: str, path: str, start: int) -> None:
         added.seek(start)
         try:
             while data := added.read(1 << 20):
-                while data:
-                    data = data[file.write(data) :]
+                disk.write_all(file.fileno(), data)
         except OSError:
             file.truncate(size)
             raise
@@ -456,26 +452,16 @@ def _are_same(first: str, second: str) -> bool:
     return filecmp.cmp(first, second, shallow=False)
 
 
-def _partial_in(folder: str) -> str:
-    return os.path.join(folder, f".{os.urandom(4).hex()}.roving-partial")
-
-
 def _move(source: str, target: str) -> None:
     """Replace `target` in one step, from another disk too."""
     os.makedirs(os.path.dirname(target), exist_ok=True)
-    partial = _partial_in(os.path.dirname(target))
+    partial = partial_in(os.path.dirname(target))
     try:
-        os.rename(source, partial)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        try:
-            shutil.copy2(source, partial, follow_symlinks=False)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.unlink(partial)
-            raise
-        os.unlink(source)
+        shutil.move(source, partial)
+    except BaseException:
+        if os.path.lexists(source):  # Otherwise this is the only copy.
+            discard(partial)
+        raise
     disk.rename(partial, target)
 
 
@@ -508,7 +494,7 @@ def delivering(folder: str, sender: str) -> Iterator[Delivery]:
                 if each.get("deleted") or any(_standing(folder, each))
             }
             with contextlib.suppress(OSError):
-                disk.write_whole(path, json.dumps({**kept, sender: own}).encode())
+                disk.write_json(path, {**kept, sender: own})
 
 
 def delivered(folder: str, senders: Collection[str] | None = None) -> list[str]:
@@ -527,8 +513,7 @@ def _standing(folder: str, delivery: Delivery) -> Iterator[str]:
 
 def _read(path: str) -> dict[str, Delivery]:
     try:
-        with open(path, "rb") as file:
-            return dict(json.load(file))
+        return dict(json_of(path, {}))
     except (OSError, ValueError):
         return {}
 

@@ -27,7 +27,7 @@ from roving._bundle.library import ROVING
 from roving._bundle.snapshot import Rules, Snapshot
 from roving._messages import notice
 from roving._runner.frozen import is_code
-from roving._runner.paths import below
+from roving._runner.paths import below, has_any, is_within, text_of
 from roving._variables import BUNDLE
 
 _MOST_ENTRIES, _MOST_IN_ONE_FOLDER = 100_000, 5000
@@ -71,11 +71,11 @@ class Selection(Snapshot):
             if os.path.isdir(top):
                 above = map(str, reversed(Path(top).parents))
                 within = rules
-                for parent in (each for each in above if below(folder, each) is not None):
+                for parent in (each for each in above if is_within(folder, each)):
                     within = within.within(parent)
                 pending.append((top, within))
             elif not (credentials.by_name(os.path.basename(top), False) or _is_secret(top)):
-                self._take(top)
+                self._add_file(os.path.relpath(top, self.root))
         seen = 0
         while pending and seen < _MOST_ENTRIES:
             folder, rules = pending.popleft()
@@ -87,42 +87,32 @@ class Selection(Snapshot):
                 seen, rules = seen + len(entries), rules.within(folder)
                 for entry in sorted(entries, key=lambda entry: entry.name):
                     with contextlib.suppress(PermissionError, FileNotFoundError):
-                        if self._consider(entry, rules):
+                        if self._sift(entry, rules):
                             pending.append((entry.path, rules))
         self.is_whole = not pending
 
-    def _consider(self, entry: os.DirEntry[str], rules: Rules) -> bool:
+    def _sift(self, entry: os.DirEntry[str], rules: Rules) -> bool:
         """Take a file if it is wanted, and say whether it is a folder to look through."""
-        name, is_folder = os.path.relpath(entry.path, self.root), entry.is_dir()
         if entry.path == self._without:
             return False
         if self._only_code and entry.name in _RECORDS and not _has_modules(entry.path):
             return False
-        if self._only_code and not is_folder and not (entry.is_file() and is_code(entry.path)):
+        if self._only_code and not entry.is_dir() and not (entry.is_file() and is_code(entry.path)):
             if credentials.by_name(entry.name, False) or self._holds_secret(entry):
-                self.skipped[name] = credentials.REASON
+                self.skipped[os.path.relpath(entry.path, self.root)] = credentials.REASON
             return False
-        reason = "a volume" if entry.path in self._volumes else rules.reason_to_skip(entry)
         if entry.name == "_version.py":  # Build tools write it, and Git is told to ignore it.
-            reason = None
-        if reason is None and entry.is_symlink():
-            reason = self._link(name, entry.path)
-        elif reason is None and is_folder:
-            return True
-        elif reason is None and entry.is_file():
-            self._take(entry.path)
-        if reason:
-            self.skipped[name] = reason
-        return False
+            rules = Rules()
+        return self._consider(entry, rules)
 
     def _holds_secret(self, entry: os.DirEntry[str]) -> bool:
         """Whether a data file is a credential. Only the first few files are read."""
         self._data_files += 1
         return self._data_files <= _MOST_DATA_READ and entry.is_file() and _is_secret(entry.path)
 
-    def _take(self, path: str) -> None:
-        if os.access(path, os.R_OK):
-            self._add_file(os.path.relpath(path, self.root), os.path.getsize(path))
+    def _add_file(self, name: str) -> None:
+        if os.access(os.path.join(self.root, name), os.R_OK):
+            super()._add_file(name)
 
     def _asked_for_by_image(self) -> Iterator[str]:
         return iter(())
@@ -163,7 +153,7 @@ class Packages:
         self._uses_files = False
         self._choose(installed)
         self._take_parts()
-        inside = [folder for folder in installed if below(self._root, folder) is not None]
+        inside = [folder for folder in installed if is_within(self._root, folder)]
         named = (path for name, path in self.modules.items() if Path(path).stem == name)
         inside += (os.path.dirname(path) for path in named if below(self._root, path))
         self.search_path = list(dict.fromkeys([*inside, *filter(None, self._tops.values())]))
@@ -174,40 +164,41 @@ class Packages:
         return {
             name: target
             for each in self._editables
-            if any(below(folder, each.folder) is not None for folder in taken)
+            if any(is_within(folder, each.folder) for folder in taken)
             for name, target in each.commands.items()
         }
 
     def _read(self, snapshot: Snapshot) -> Iterator[str]:
         for name in snapshot.paths:
             if name.endswith((".py", ".sh", ".bash")):
-                yield _text_of(os.path.join(snapshot.root, name))
+                yield text_of(os.path.join(snapshot.root, name))
 
     def _choose(self, installed: list[str]) -> None:
         """Find the packages of the project's own installs, and all that the code names."""
-        script = getattr(sys.modules["__main__"], "__file__", None)
-        if script and below(ROVING, os.path.realpath(script)) is None:
-            self._texts.append(_text_of(script))
+        script = getattr(sys.modules["__main__"], "__file__", "") or ""
+        if script and not is_within(ROVING, os.path.realpath(script)):
+            self._texts.append(text_of(script))
         else:
-            script = None
+            script = ""
         folders = dict.fromkeys([*_users_folders(sys.path), *self._guess_folders()])
         outside = [folder for folder in folders if self._may_take(folder)]
         for folder in installed:
-            if folder in outside and below(self._project, folder) is not None and self._is_marked:
+            if folder in outside and is_within(self._project, folder) and self._is_marked:
                 self._tops |= dict.fromkeys(_packages_in(folder), folder)
         for name, path in self.modules.items():
-            if self._is_marked and below(self._project, path) is not None:
+            if self._is_marked and is_within(self._project, path):
                 self._want(name, [])
-        if self._shares_disk:
-            for word in [*self._command, *filter(None, [script])]:
-                if not (word.endswith((".py", ".sh")) and os.path.isfile(word)):
-                    continue
+        for word in [*self._command, script] if self._shares_disk else ():
+            if word.endswith((".py", ".sh")) and os.path.isfile(word):
                 path = os.path.realpath(word)
                 if self._may_take(path) and _users_folders([os.path.dirname(path)]):
                     self._tops.setdefault(path, "")
                     outside.append(os.path.dirname(path))
-        if not (outside or self.modules):
-            return
+        if outside or self.modules:
+            self._follow_imports(outside)
+
+    def _follow_imports(self, outside: list[str]) -> None:
+        """Take each package that the code names from these folders, and those that it names."""
         names = {*self._named_in_command(), *_imports_in(self._texts)}
         if not hasattr(sys.modules["__main__"], "__file__"):  # A notebook's imports are in no file.
             names |= {name for name in sys.modules.copy() if "." not in name}
@@ -224,10 +215,10 @@ class Packages:
             names, read = _imports_in(texts) - tried, read | set(tops)
 
     def _may_take(self, path: str) -> bool:
-        if below(self._root, path) is not None:
+        if is_within(self._root, path):
             return False
         owners = [self._project, *(each.folder for each in self._editables)]
-        return self._shares_disk or any(below(owner, path) is not None for owner in owners)
+        return self._shares_disk or any(is_within(owner, path) for owner in owners)
 
     def _named_in_command(self) -> set[str]:
         """Return the packages named as `-m package`, `package:Env` or a console script."""
@@ -249,7 +240,7 @@ class Packages:
             return []
         written = re.findall(r"""["'=:](\.\.[^"':\s]*|/[^"':\s]+)""", "\n".join(lines))
         above = [str(each) for each in Path(self._root).parents]
-        above = [each for each in above if below(self._project, each) is not None] or above[:1]
+        above = [each for each in above if is_within(self._project, each)] or above[:1]
         return _users_folders([*written, *above, *(os.path.join(each, "src") for each in above)])
 
     def _want(self, name: str, folders: Sequence[str]) -> None:
@@ -270,13 +261,13 @@ class Packages:
             owners.insert(0, self._project)
         tops: dict[str, list[str]] = {}
         for top, folder in self._tops.items():
-            within = (owner for owner in owners if below(owner, top) is not None)
+            within = (owner for owner in owners if is_within(owner, top))
             tops.setdefault(next(within, folder or os.path.dirname(top)), []).append(top)
         whole = set()
         if self._shares_disk:
             whole = {each.folder for each in self._editables if self._may_take(each.folder)}
             if self._is_marked and self._project != self._root:
-                whole = {each for each in whole if below(self._project, each) is None}
+                whole = {each for each in whole if not is_within(self._project, each)}
                 whole.add(self._project)
         for number, folder in enumerate(sorted({*tops, *whole})):
             wanted = () if folder in whole else tops[folder]
@@ -310,7 +301,7 @@ def _project_of(root: str) -> tuple[str, bool]:
     folders = [each for each in (Path(root), *Path(root).parents) if each not in too_wide]
     for marks in ((".git",), ("pyproject.toml", "setup.py", "setup.cfg")):
         for folder in folders:
-            if any(os.path.exists(folder / mark) for mark in marks):
+            if has_any(str(folder), *marks):
                 return str(folder), True
     return os.path.dirname(root), False
 
@@ -324,7 +315,7 @@ def _users_folders(entries: Iterable[str]) -> list[str]:
         folder
         for folder in dict.fromkeys(folders)
         if _INSTALLED.isdisjoint(folder.split("/"))
-        and all(below(other, folder) is None for other in others)
+        and all(not is_within(other, folder) for other in others)
     ]
 
 
@@ -337,7 +328,7 @@ def _installed_folders() -> list[str]:
     entries = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
     for site in _site_folders():
         for name in sorted(glob.glob("*.pth", root_dir=site)):
-            lines = _text_of(os.path.join(site, name)).splitlines()
+            lines = text_of(os.path.join(site, name)).splitlines()
             entries += (os.path.join(site, line.strip()) for line in lines if line.strip())
     in_use = _users_folders(sys.path)
     return [folder for folder in _users_folders(entries) if folder in in_use]
@@ -348,7 +339,7 @@ def _editables(installed: list[str]) -> Iterator[_Editable]:
         for name in sorted(glob.glob("*.dist-info/direct_url.json", root_dir=site)):
             record = os.path.join(site, os.path.dirname(name))
             with contextlib.suppress(ValueError, KeyError, TypeError, configparser.Error):
-                origin = json.loads(_text_of(os.path.join(site, name)))
+                origin = json.loads(text_of(os.path.join(site, name)))
                 folder = os.path.realpath(unquote(urlparse(origin["url"]).path))
                 is_editable = origin["dir_info"]["editable"] and os.path.isdir(folder)
                 if is_editable and not name.startswith("roving-"):
@@ -356,7 +347,7 @@ def _editables(installed: list[str]) -> Iterator[_Editable]:
 
 
 def _modules_of(record: str, installed: list[str]) -> dict[str, str]:
-    names = _text_of(os.path.join(record, "top_level.txt")).split()
+    names = text_of(os.path.join(record, "top_level.txt")).split()
     modules = {}
     for name in names or [os.path.basename(record).partition("-")[0]]:
         if (file := _file_of(name)) and file.endswith(".py"):
@@ -370,7 +361,7 @@ def _modules_of(record: str, installed: list[str]) -> dict[str, str]:
 def _commands_of(record: str) -> dict[str, str]:
     parser = configparser.ConfigParser(delimiters=["="], interpolation=None)
     parser.optionxform = str  # type: ignore[assignment,method-assign]
-    parser.read_string(_text_of(os.path.join(record, "entry_points.txt")))
+    parser.read_string(text_of(os.path.join(record, "entry_points.txt")))
     commands = parser["console_scripts"] if parser.has_section("console_scripts") else {}
     return {name: target.partition("[")[0].strip() for name, target in commands.items()}
 
@@ -397,10 +388,3 @@ def _is_installed(name: str) -> bool:
 def _imports_in(texts: Iterable[str]) -> set[str]:
     found = (",".join(groups) for text in texts for groups in _IMPORT.findall(text))
     return {re.split(r"\W", each.strip())[0] for line in found for each in line.split(",")} - {""}
-
-
-def _text_of(path: str) -> str:
-    try:
-        return Path(path).read_text("utf-8", "replace")
-    except OSError:
-        return ""

@@ -36,7 +36,7 @@ class Project:
         if name := self.table.get("project", {}).get("name") or self.tool("poetry").get("name"):
             return canonical(name)
         patterns = {
-            "setup.cfg": r"(?m)^\[metadata\](?:\n(?!\[).*)*?\nname *[=:] *([\w.-]+)",
+            "setup.cfg": r"(?mi)^\[metadata\](?:\n(?!\[).*)*?\nname[ \t]*[=:][ \t]*([\w.-]+)",
             "setup.py": r"""\bsetup\((?:\s*#.*\n)*\s*name *= *["']([\w.-]+)["']""",
         }
         return next((canonical(found[1]) for _, found in self._search(patterns)), "")
@@ -47,10 +47,8 @@ class Project:
         folder = self.folder
         while "project" in self.table and folder != os.path.dirname(folder):
             if found := existing(folder := os.path.dirname(folder), "pyproject.toml"):
-                if (
-                    "tool.uv" in read_text(found[0], errors="replace")
-                    and self.folder in Project(folder).members()
-                ):
+                has_uv = "tool.uv" in read_text(found[0], errors="replace")
+                if has_uv and self.folder in Project(folder).members():
                     return Project(folder)
                 break
         return self
@@ -154,9 +152,8 @@ class Project:
 
     def _search(self, patterns: dict[str, str]) -> Iterator[tuple[str, re.Match[str]]]:
         for path in existing(self.folder, *patterns):
-            if found := re.search(
-                patterns[os.path.basename(path)], read_text(path, errors="replace")
-            ):
+            text = read_text(path, errors="replace")
+            if found := re.search(patterns[os.path.basename(path)], text):
                 yield path, found
 
 

@@ -22,7 +22,8 @@ from roving._bundle.environment import INSTALLER, InstallPlan
 from roving._bundle.requirements import names_pinned, of_roving, without_roving
 from roving._bundle.snapshot import Rules, Snapshot
 from roving._config import Settings, read_text
-from roving._runner.installer import JAX_FOR_CUDA, JAX_PLUGIN
+from roving._runner import changes
+from roving._runner.installer import JAX_FOR_CUDA, JAX_PLUGIN, PLAN
 from roving._runner.paths import folders_above
 
 _REQUIREMENTS = re.compile(r"(.*/)?(.*requirements.*\.txt|requirements/.*\.txt|pyproject\.toml)")
@@ -31,6 +32,7 @@ _DEPENDENCY_FILES = (
     "*requirements*.txt", "requirements/*.txt", "constraints*.txt", "pyproject.toml", "setup.py",
     "setup.cfg", "*.lock", "pylock.toml", "environment.y*ml",
 )  # fmt: skip
+_LISTS = PLAN, ".txt", ".toml", ".lock", ".cfg"
 _IGNORE_FILES = ".dockerignore", ".gitignore", ".rovingignore"
 _SENT, _CONDA_PREFIX = "/opt/roving-install", "/opt/environment"
 # What the project pins stays as the Dockerfile has installed it. A venv that uv made has no pip.
@@ -103,9 +105,8 @@ def fill(folder: Path, root: str, context: Context) -> None:
         source, copy, text = os.path.join(root, name), folder / name, context.rewritten.get(name)
         copy.parent.mkdir(parents=True, exist_ok=True)
         if _REQUIREMENTS.fullmatch(name) and os.path.isfile(source):
-            text = without_roving(
-                read_text(source, errors="replace") if text is None else text, name
-            )[0]
+            text = read_text(source, errors="replace") if text is None else text
+            text = without_roving(text, name)[0]
         if text is not None:
             copy.write_bytes(text.encode())
             continue
@@ -115,15 +116,11 @@ def fill(folder: Path, root: str, context: Context) -> None:
             shutil.copy2(source, copy, follow_symlinks=False)
 
 
-def _extras_copied(root: str, names: Collection[str]) -> set[str]:
-    """Return the extras of Roving that these files ask for."""
-    listed = (name for name in names if _REQUIREMENTS.fullmatch(name))
-    paths = (path for name in listed if os.path.isfile(path := os.path.join(root, name)))
-    return {
-        extra
-        for path in paths
-        for extra in without_roving(read_text(path, errors="replace"), path)[1]
-    }
+def _extras_copied(root: str, names: Collection[str]) -> Iterator[str]:
+    """Yield the extras of Roving that these files ask for."""
+    for name in filter(_REQUIREMENTS.fullmatch, names):
+        if os.path.isfile(path := os.path.join(root, name)):
+            yield from without_roving(read_text(path, errors="replace"), path)[1]
 
 
 class Recipe(NamedTuple):
@@ -158,17 +155,18 @@ def _for_dockerfile(
     root: str, settings: Settings, extras: Collection[str], platform: str, volumes: Collection[str]
 ) -> Recipe:
     logins = environment.logins_of(settings)
-    text = re.sub(
-        r"[ \t]+\n", "\n", read_text(os.path.join(root, "Dockerfile"), errors="replace")
-    ).rstrip()
+    text = read_text(os.path.join(root, "Dockerfile"), errors="replace")
+    text = re.sub(r"[ \t]+\n", "\n", text).rstrip()
     if "Dockerfile" not in map(os.path.normpath, settings.include):
         text = logins.take(text, "Dockerfile")
     given = of_project(root, settings, volumes, logins)
     names = {*given.names}
     own = of_roving({*extras, *_extras_copied(root, names)}, pinned=False)
     inputs = _inputs(root, text, names) if settings.ship else names - {"Dockerfile"}
-    paths = {name: os.path.join(root, name) for name in inputs - given.rewritten.keys()}
-    files = {name: _fingerprint(path) for name, path in paths.items() if os.path.isfile(path)}
+    paths = {name: os.path.realpath(f"{root}/{name}") for name in inputs - given.rewritten.keys()}
+    files = {
+        name: changes.digest(path).encode() for name, path in paths.items() if os.path.isfile(path)
+    }
     files |= {name: rest.encode() for name, rest in given.rewritten.items() if name != "Dockerfile"}
     # An image that has an included credential must not be taken for one that has none.
     files["."] = repr(sorted(settings.include)).encode()
@@ -202,8 +200,12 @@ def _for_environment(wanted: InstallPlan, settings: Settings, platform: str) -> 
     install = f"UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 python3 -I {_SENT}/{INSTALLER} --image"
     if wanted.is_conda:
         install += f" {_CONDA_PREFIX}"
-    # The image may become another's base, whose installer must not find these files.
-    steps = [f"FROM {base}", f"COPY . {_SENT}/", f"RUN {install} && rm -r {_SENT}"]
+    lists = (data for name, data in wanted.files.items() if name.endswith(_LISTS))
+    if any(map(credentials.has_token_in_path, lists)):
+        # No netrc file can carry it, so the files that have it must be in no layer.
+        steps = [f"FROM {base}", f"RUN --mount=type=bind,target={_SENT},rw {install}"]
+    else:  # The image may become another's base, whose installer must not find these files.
+        steps = [f"FROM {base}", f"COPY . {_SENT}/", f"RUN {install} && rm -r {_SENT}"]
     if wanted.is_conda:
         steps.append(f"ENV CONDA_PREFIX={_CONDA_PREFIX} PATH={_CONDA_PREFIX}/bin:$PATH")
     text = dockerfile.lend("\n".join(steps) + "\n", wanted.indexes, bool(wanted.logins.hosts))
@@ -233,8 +235,3 @@ def _inputs(root: str, text: str, names: set[str]) -> set[str]:
 def _matches(root: str, patterns: Collection[str]) -> Iterator[str]:
     for pattern in patterns:
         yield from glob.glob(pattern, root_dir=root)
-
-
-def _fingerprint(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

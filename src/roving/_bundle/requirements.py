@@ -3,7 +3,7 @@
 Nothing is resolved here: that is for uv and micromamba, on the machine that installs. Roving itself
 is shipped, so it is taken out of each list and never asked of an index.
 
-Why a job could not import a module, as seen from the machine that shipped its code.
+`explain_missing_module` says why a job could not import a module, as seen from this machine.
 """
 
 import glob
@@ -19,6 +19,7 @@ from roving._bundle.pyproject import LOCKS, LockFile, Project, existing
 from roving._config.files import read_text
 from roving._errors import UsageError, unknown
 from roving._runner.installer import canonical
+from roving._runner.paths import is_within
 
 _NESTED = re.compile(r"(-r|--requirement|-c|--constraint)[ =]*(\S.*)")
 _INDEX = re.compile(r"-[if]|--(index-url|extra-index-url|find-links|no-index|trusted-host)\b")
@@ -35,6 +36,7 @@ _LOCAL = re.compile(
     """,
     re.VERBOSE,
 )
+_LEADS_TO_OTHERS = re.compile(r"""(?m)^\s*-\s*["']?(-r|-e|--requirement|--editable|\.)""")
 _HASH = re.compile(r"\s+--hash[ =]\S+")
 _NAMED = re.compile(r"(\w[\w.-]*)\s*(\[.*?\])?\s*(?:==\s*([\d.]+)(?!\S)|[<>=!~@(;]|$)")
 _PINNED = re.compile(r"(\w[\w.-]*)(?:\[[^]]*\])?\s*(?:[>!]=?\s*[\w.*]+\s*,\s*)*(?:==?|<=?|~=)\s*\d")
@@ -80,8 +82,9 @@ class Requirements:
             self._gather()
         except (AttributeError, LookupError, TypeError) as error:
             names = " or ".join(self.origins or ["pyproject.toml"])
+            why = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UsageError(
-                f"In {root}, {names} is not laid out as it should be: {error}."
+                f"In {root}, {names} is not laid out as it should be: {why}."
             ) from None
 
     @property
@@ -289,9 +292,7 @@ class Requirements:
         text = read_text(path := found[0], errors="replace")
         # Conda's base environment, which has `condabin`, is no project's.
         is_in_conda = {"conda-meta", "condabin"} & {*os.listdir(sys.prefix)} == {"conda-meta"}
-        leads_to_others = re.search(
-            r"""(?m)^\s*-\s*["']?(-r|-e|--requirement|--editable|\.)""", text
-        )
+        leads_to_others = _LEADS_TO_OTHERS.search(text)
         has_others = self.lock or self.lines or self.project_file
         if has_others and not (is_in_conda or leads_to_others):
             return
@@ -363,10 +364,8 @@ def without_roving(text: str, name: str) -> tuple[str, set[str]]:
         pattern = r"""(?<=[\[,\s])(?<!= )(["'])(?P<line>roving(?![\w.-])[^\n]*?)\1\s*(,|(?=\]))"""
         start = text.find("dependencies")
     else:
-        pattern, start = (
-            r"(?m)^[ \t]*(?P<line>(?:roving|.*[#&]egg=roving)(?![\w.-])(?:.*\\\n)*.*)",
-            0,
-        )
+        pattern = r"(?m)^[ \t]*(?P<line>(?:roving|.*[#&]egg=roving)(?![\w.-])(?:.*\\\n)*.*)"
+        start = 0
     extras: set[str] = set()
 
     def drop(found: re.Match[str]) -> str:
@@ -434,7 +433,7 @@ def explain_missing_module(
         package = packages[0]
         place = f"the image {image}" if image else "the job's machine"
         facts = f"{this_side} has {package} {metadata.version(package)}; {place} has none."
-        if image and runs_roving and package.lower() in _needed_by_drivers():
+        if image and runs_roving and canonical(package) in _needed_by_drivers():
             return (
                 f"{facts} A driver needs Roving's own dependencies. Roving adds them if "
                 "that image is not `image`, but `base_image` or a Dockerfile's FROM."
@@ -443,13 +442,13 @@ def explain_missing_module(
     origin = getattr(sys.modules.get(top), "__file__", None)
     if not (origin := origin or getattr(util.find_spec(top), "origin", None)):
         return f"{this_side} has no {top} either. Add it to requirements.txt or pyproject.toml."
-    if shipped and os.path.realpath(origin).startswith(f"{shipped}/"):
+    if shipped and is_within(shipped, os.path.realpath(origin)):
         return f"{this_side} has it at {origin}, which was not shipped. Add it with --include."
     return f"{this_side} has it at {origin}, outside the folder that is shipped."
 
 
 def _needed_by_drivers() -> set[str]:
     try:
-        return {re.split(r"[^\w-]", line)[0] for line in of_roving({"kubernetes"}, pinned=False)}
+        return names_in(of_roving({"kubernetes"}, pinned=False))
     except metadata.PackageNotFoundError:  # This is a shipped copy.
         return set()

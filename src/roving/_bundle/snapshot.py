@@ -1,4 +1,8 @@
-"""Choosing the files of the working folder that are shipped, and saying why the rest are not."""
+"""Choosing the files of the working folder that are shipped, and saying why the rest are not.
+
+A file that a run has brought here goes with the next job even if Git ignores it, since it is often
+a checkpoint. It counts towards `ship_limit`, and only `.rovingignore` leaves it out.
+"""
 
 import glob
 import math
@@ -7,6 +11,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from roving._bundle import credentials, dockerfile
@@ -14,6 +19,7 @@ from roving._bundle.requirements import Requirements
 from roving._config import read_text
 from roving._errors import UsageError
 from roving._messages import counted, describe_size
+from roving._runner.paths import folders_above, has_any, is_run_folder, is_within
 
 RUN_FOLDER, RUN_FOLDERS = "a run folder", "run folders"
 PAST_THE_LIMIT = "a result that is past `ship_limit`"
@@ -42,7 +48,7 @@ class Rules:
     def of_project(cls, root: str) -> "Rules":
         """Return the rules of the repository above `root`, and of its `.dockerignore`."""
         specs = []
-        for folder in reversed(list(_up_to_repository(root))):
+        for folder in _down_from_repository(root):
             specs += _read(folder, ".git/info/exclude")
             specs += _read(folder, ".gitignore") if folder != root else []
         # A folder that its repository ignores whole is a project of its own.
@@ -79,9 +85,9 @@ class Rules:
             return "history" if entry.name == ".git" else ""
         if not self._allows_credentials and credentials.by_name(entry.name, entry.is_dir()):
             return credentials.REASON
-        if is_folder and _has(entry.path, "pyvenv.cfg", "conda-meta"):
+        if is_folder and has_any(entry.path, "pyvenv.cfg", "conda-meta"):
             return "an environment"
-        if is_folder and _is_run_folder(entry.path):
+        if is_folder and is_run_folder(entry.path):
             return RUN_FOLDER
         if is_folder and entry.name == "runs" and not glob.glob("*.py", root_dir=entry.path):
             return RUN_FOLDERS
@@ -92,29 +98,18 @@ class Rules:
 
     def _verdict(self, path: str, is_folder: bool) -> str | None:
         for folder, name, spec in reversed(self._specs):
-            ignored = spec.check_file(
-                os.path.relpath(path, folder) + ("/" if is_folder else "")
-            ).include
+            relative = os.path.relpath(path, folder) + ("/" if is_folder else "")
+            ignored = spec.check_file(relative).include
             if ignored is not None:
                 return name if ignored else None
         return None
 
 
-def _has(folder: str, *names: str) -> bool:
-    return any(os.path.exists(os.path.join(folder, name)) for name in names)
-
-
-def _is_run_folder(folder: str) -> bool:
-    return _has(folder, "run.json", "sweep.json") and _has(folder, "logs", "attempts")
-
-
-def _up_to_repository(root: str) -> Iterator[str]:
-    folders = [root]
-    while not _has(folders[-1], ".git"):
-        if os.path.dirname(folders[-1]) == folders[-1]:
-            return iter(())
-        folders.append(os.path.dirname(folders[-1]))
-    return iter(folders)
+def _down_from_repository(root: str) -> list[str]:
+    """Return the folders from the top of the Git repository to `root`, if it is in one."""
+    folders = [root, *map(str, Path(root).parents)]
+    top = next((n for n, folder in enumerate(folders) if has_any(folder, ".git")), None)
+    return [] if top is None else folders[top::-1]
 
 
 def _read(folder: str, name: str) -> list[tuple[str, str, Any]]:
@@ -122,7 +117,8 @@ def _read(folder: str, name: str) -> list[tuple[str, str, Any]]:
         return []
     from pathspec import GitIgnoreSpec
 
-    lines = read_text(path, errors="replace").split("\n")
+    # Git matches bytes, so a pattern must be decoded as this locale decodes a file's name.
+    lines = os.fsdecode(read_text(path, errors="replace").encode()).split("\n")
     if name == ".dockerignore":
         lines = [line.strip() for line in lines if line.strip("! \t") and line[0] != "#"]
         if {"*", "**"} & set(lines):  # It lists what an image needs, which the code is not.
@@ -223,30 +219,39 @@ class Snapshot:
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         for entry in entries:
-            name = os.path.relpath(entry.path, self.root)
-            reason = "a volume" if entry.path in self._volumes else rules.reason_to_skip(entry)
-            if reason is None and entry.is_symlink():
-                reason = self._link(name, entry.path)
-            elif reason is None and entry.is_dir():
-                self.paths[name] = None
+            if self._consider(entry, rules):
+                self.paths[os.path.relpath(entry.path, self.root)] = None
                 self._walk(entry.path, rules, forced)
-            elif reason is None and entry.is_file():
-                self._add_file(name, entry.stat().st_size)
-            if reason and name not in self.paths:
-                self.skipped[name] = reason
-            elif reason is None:
-                self.skipped.pop(name, None)
+
+    def _consider(self, entry: os.DirEntry[str], rules: Rules) -> bool:
+        """Take a file or a link, or note why not. Return whether it is a folder to look through."""
+        name = os.path.relpath(entry.path, self.root)
+        reason = "a volume" if entry.path in self._volumes else rules.reason_to_skip(entry)
+        if reason is None and entry.is_symlink():
+            reason = self._link(name, entry.path)
+        elif reason is None and entry.is_file():
+            self._add_file(name)
+        if reason is None:
+            self.skipped.pop(name, None)
+        elif reason and name not in self.paths:
+            self.skipped[name] = reason
+        return reason is None and entry.is_dir(follow_symlinks=False)
+
+    def _why_skipped(self, name: str) -> str:
+        """Return why a path is left out, by itself or with a folder above it, or ""."""
+        return next(filter(None, map(self.skipped.get, [*folders_above(name), name])), "")
 
     def _link(self, name: str, path: str) -> str | None:
         target = os.path.realpath(path)
-        if not f"{target}/".startswith(f"{self.root}/"):
+        if not is_within(self.root, target):
             return "a link out of the folder"
         self.links[name] = os.path.relpath(target, os.path.dirname(path))
         return None
 
-    def _add_file(self, name: str, size: int) -> None:
+    def _add_file(self, name: str) -> None:
         if name in self.paths:
             return
+        size = os.path.getsize(os.path.join(self.root, name))
         self.paths[name] = None
         self._sizes[name.partition("/")[0] + ("/" if "/" in name else "")] += size
         self._files += 1
@@ -267,7 +272,7 @@ class Snapshot:
             return self._include(os.path.realpath(path))
         if not os.path.isdir(path):
             self.named.add(name)
-            return self._add_file(name, os.path.getsize(path))
+            return self._add_file(name)
         self.paths[name] = None
         # To name `data` is not to name a key in it, but to name `.ssh` is.
         is_asked_for = any(credentials.by_name(part, True) for part in name.split("/"))
@@ -278,20 +283,18 @@ class Snapshot:
         room = (self._megabytes << 20) - self._sizes.total() if self._megabytes else math.inf
         own_rules = Rules.of_user(self.root)
         for name in names:
-            parts, path = name.split("/"), os.path.join(self.root, name)
-            above = ["/".join(parts[: n + 1]) for n in range(len(parts))]
-            reason = next(filter(None, map(self.skipped.get, above)), "")
+            path, reason = os.path.join(self.root, name), self._why_skipped(name)
             if name in self.paths or reason not in _NO_BAR_TO_A_RESULT or os.path.islink(path):
                 continue
-            if own_rules.ignores(path) or credentials.holds(path, parts):
+            if own_rules.ignores(path) or credentials.holds(path, name.split("/")):
                 continue
             if (size := os.path.getsize(path)) > room or self._files >= MOST_FILES:
                 self.skipped[name] = PAST_THE_LIMIT
                 continue
             room -= size
             self.skipped.pop(name, None)
-            self.paths.update(dict.fromkeys(above[:-1]))
-            self._add_file(name, size)
+            self.paths.update(dict.fromkeys(folders_above(name)))
+            self._add_file(name)
             self.results.append(name)
 
     def _remove_logins(self) -> None:
@@ -312,11 +315,9 @@ class Snapshot:
 
     def _copied_though_ignored(self, text: str) -> Iterator[str]:
         for name in dockerfile.copied(self.root, text, everything=False):
-            parts, path = name.split("/"), os.path.join(self.root, name)
-            reasons = (self.skipped.get("/".join(parts[: n + 1])) for n in range(len(parts)))
-            if name in self.paths or next(filter(None, reasons), "") not in _HIDDEN_FROM_CODE_ALONE:
+            if name in self.paths or self._why_skipped(name) not in _HIDDEN_FROM_CODE_ALONE:
                 continue
-            if credentials.holds(path, parts):
+            if credentials.holds(os.path.join(self.root, name), name.split("/")):
                 self.skipped[name] = credentials.REASON
             else:
                 yield name
@@ -340,7 +341,7 @@ def _listed(skipped: dict[str, str]) -> str:
     """Name every credential, and then the first few of the rest, each with its reason."""
     secret: list[str] = []
     others: list[str] = []
-    for path, why in sorted(skipped.items(), key=_depth):
+    for path, why in sorted(skipped.items(), key=lambda pair: (pair[0].count("/"), pair[0])):
         (secret if why == credentials.REASON else others).append(f"{path} ({why})")
     return _first(secret + others, len(secret) + _NAMED)
 
@@ -348,7 +349,3 @@ def _listed(skipped: dict[str, str]) -> str:
 def _first(names: list[str], count: int = _NAMED) -> str:
     more = f", and {len(names) - count:,} more" if len(names) > count else ""
     return ", ".join(names[:count]) + more
-
-
-def _depth(item: tuple[str, str]) -> tuple[int, str]:
-    return item[0].count("/"), item[0]

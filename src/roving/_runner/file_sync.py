@@ -26,6 +26,7 @@ from typing import IO, Any, NamedTuple
 
 from roving._runner import changes, transfer
 from roving._runner.changes import signature
+from roving._runner.paths import folders_above
 from roving._runner.transfer import CODE, RUN, packet
 
 _NOTES, _LEFT_OUT = "opened", "left-out"
@@ -228,25 +229,28 @@ class FileSync(transfer.Peer):
 
     def _scan(self, names: dict[str, bool]) -> tuple[dict[str, os.stat_result], set[str]]:
         """Return what is there now, and the known names that are gone or of another kind."""
-        found, suspects = {}, set(names)
+        found = {}
         is_wanted = functools.lru_cache(None)(self._is_wanted)
         for name, is_deep in names.items():
-            parts = name.split("/")
-            if all(is_wanted("/".join(parts[:count])) for count in range(2, len(parts) + 1)):
+            if all(map(is_wanted, [*folders_above(name), name][1:])):
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     facts = os.lstat(self._path(name))
                     if name not in self._roots:
                         found[name] = facts
                     if is_deep and stat.S_ISDIR(facts.st_mode):
                         found.update(self._walk(name))
-            version = self._versions.get(name)
-            if is_deep and (name in self._roots or (version and version.kind == stat.S_IFDIR)):
-                suspects.update(known for known in self._versions if known.startswith(f"{name}/"))
+        suspects = set(names)
+        if tops := {name for name, is_deep in names.items() if is_deep and self._was_folder(name)}:
+            suspects.update(n for n in self._versions if not tops.isdisjoint(folders_above(n)))
         self._modified &= found.keys() | self._open
         self._closed &= found.keys()
         known = suspects & self._versions.keys()
         unlike = (name for name in known if self._kind(name) != self._versions[name].kind)
         return found, {name for name in unlike if not changes.is_hidden(self._path(name))}
+
+    def _was_folder(self, name: str) -> bool:
+        version = self._versions.get(name)
+        return version.kind == stat.S_IFDIR if version else name in self._roots
 
     def _is_wanted(self, name: str) -> bool:
         with contextlib.suppress(OSError):

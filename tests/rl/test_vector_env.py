@@ -392,3 +392,19 @@ def test_jax_is_told_to_spare_the_gpu_before_a_worker_loads_its_environments(mon
 
     with rl.VectorEnv([partial(make, *map(AsLoaded, names))]) as envs:
         assert envs.get_attr("seen") == (("cpu", "false"),)
+
+
+def test_one_that_is_left_open_closes_its_environments_when_the_program_ends(scripts, tmp_path):
+    source = f"""
+        import time
+        from gymnasium.envs.classic_control import CartPoleEnv
+        from roving import rl
+        class Licensed(CartPoleEnv):
+            def close(self):
+                time.sleep(0.1)  # Long enough to be cut short by a signal.
+                open({str(tmp_path / "closed")!r}, "w").close()
+        if __name__ == "__main__":
+            envs = rl.VectorEnv([Licensed])
+    """
+    scripts.output(source)
+    assert (tmp_path / "closed").exists()

@@ -39,13 +39,18 @@ class Episode(NamedTuple):
     """The result of an episode. One that failed has a reward of NaN."""
 
     reward: float
+    """The sum of its rewards."""
     steps: int
     hit_limit: bool = False
+    """Whether the limit on an episode's steps ended it."""
     observations: Moments | None = None
+    """The statistics of its observations, if its `EpisodeSpec` asked to `observe` them."""
     failure: Failure | None = None
+    """If an error ended it, that error's `summary` and `traceback`."""
     signs: int = 0
     """How many more of its rewards were above zero than below."""
     worker: int = 0
+    """A number that tells the worker that played it from the others."""
     info: Mapping[str, float] = {}
     """The numbers under `info_keys` and `is_success` in the info of its last step."""
     returns: tuple[float, ...] = ()
@@ -87,8 +92,11 @@ class EpisodeSpec(NamedTuple):
     direction: int = 0
     distance: float = 0.0
     observe: bool = False
+    """Whether to report the statistics of its observations."""
     cutoff: int | None = None
+    """A further limit on its steps."""
     action_std: float = 0.0
+    """The deviation of the noise on its actions. With 0, it takes the best ones."""
 
 
 class Population(NamedTuple):
@@ -131,7 +139,6 @@ class Evaluator:
         self.env_spec = env_spec
         self._env: Env | None = None
         self._steps = 0
-        self._learnt_std: Vector | None = None
         # NumPy would blame the network for an infinite observation, which is reported properly.
         warnings.filterwarnings("ignore", category=RuntimeWarning, module=FastMlp.__module__)
 
@@ -143,7 +150,7 @@ class Evaluator:
         return self._env
 
     def load(self, policy: Policy) -> None:
-        self._policy, self._learnt_std = policy, policy.action_std
+        self._policy = policy
         if self.mlp:
             self.mlp.load(policy.parameters, policy.observation_mean, policy.observation_scale)
 
@@ -224,7 +231,7 @@ class Evaluator:
         """The function that chooses the actions of one episode."""
         architecture, to_action = self.architecture, self._best_action
         if spec.action_std:
-            std = std if self._learnt_std is None else self._learnt_std
+            std = std if self._policy.action_std is None else self._policy.action_std
             to_action = sampler(architecture.actions, generator(spec.seed, Stream.ACTIONS), std)
         if self.mlp:
             return self.mlp.acting(to_action)

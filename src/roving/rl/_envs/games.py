@@ -2,7 +2,8 @@
 
 A *game* is one copy of such an environment, whether its agents compete or cooperate. An agent's
 step begins when it acts, and ends when its turn comes again or its episode ends. Its reward is all
-that came in between, on whoever's turn.
+that came in between, on whoever's turn. A reward before its first action counts in its return, and
+is not learnt from.
 """
 
 from abc import abstractmethod

@@ -1,5 +1,8 @@
 """`VectorEnv`, which is Gymnasium's interface to environments that run in workers."""
 
+import atexit
+import os
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Self
@@ -29,7 +32,7 @@ class VectorEnv(_Base):
     """A Gymnasium vector environment whose environments run in workers, on any backend.
 
     Its output is that of `gymnasium.vector.SyncVectorEnv`. Close it, or use it in a `with` block.
-    Environments then have ten seconds to close. If the program ends first, none is closed.
+    Environments then have ten seconds to close, as they do when the program ends.
 
     It differs from `SyncVectorEnv` in three ways. What crosses to or from a worker is a copy, so
     workers share no globals, and `numpy.random.seed` does not reach them. `reset` leaves
@@ -110,6 +113,8 @@ class VectorEnv(_Base):
             self._episodes.close()
             raise
         self.closed = False
+        # Workers would otherwise be terminated, with no time to release a simulator or a licence.
+        atexit.register(_close_at_exit, weakref.ref(self), os.getpid())
 
     def reset(
         self,
@@ -262,3 +267,8 @@ class VectorEnv(_Base):
                 infos = self._add_info(infos, {"final_obs": end[0], "final_info": end[1]}, index)
             infos = self._add_info(infos, own[index], index)
         return infos
+
+
+def _close_at_exit(reference: "weakref.ref[VectorEnv]", owner: int) -> None:
+    if (envs := reference()) is not None and os.getpid() == owner:  # A fork must leave it open.
+        envs.close()

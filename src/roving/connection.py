@@ -191,13 +191,11 @@ class Connection(Handle):
     def __reduce__(self) -> tuple[Any, ...]:
         self._check()
         if self._bridge:
-            endpoint, reference = (
-                self._bridge.endpoint,
-                in_flight.InFlightReference(self._sock.dup().close),
-            )
+            endpoint, release = self._bridge.endpoint, self._sock.dup().close
         else:
             service = pipe.PipeService(self._sock)
-            endpoint, reference = service.endpoint, in_flight.InFlightReference(service.release)
+            endpoint, release = service.endpoint, service.release
+        reference = in_flight.InFlightReference(release)
         self._recipients.add(reference)
         return _rebuild, (endpoint, reference.endpoint, self._readable, self._writable)
 

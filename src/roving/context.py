@@ -44,7 +44,7 @@ __all__ = [
 class _FromPackage:
     """A context's attribute that is the package's of the same name, imported on first use."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
+    def __init__(self, name: str) -> None:
         self._name = name
 
     def __get__(self, instance: object, owner: type) -> Any:
@@ -78,26 +78,6 @@ class RovingContext(start_method.StartMethodContext):
         Array = staticmethod(sharedctypes.Array)
         RawValue = staticmethod(sharedctypes.RawValue)
         RawArray = staticmethod(sharedctypes.RawArray)
-    else:
-        cpu_count = _FromPackage()
-        Process = _FromPackage()
-        Pipe = _FromPackage()
-        Pool = _FromPackage()
-        Manager = _FromPackage()
-        Queue = _FromPackage()
-        JoinableQueue = _FromPackage()
-        SimpleQueue = _FromPackage()
-        Lock = _FromPackage()
-        RLock = _FromPackage()
-        Condition = _FromPackage()
-        Semaphore = _FromPackage()
-        BoundedSemaphore = _FromPackage()
-        Event = _FromPackage()
-        Barrier = _FromPackage()
-        Value = _FromPackage()
-        Array = _FromPackage()
-        RawValue = _FromPackage()
-        RawArray = _FromPackage()
 
     def get_context(self, method: str | None = None) -> RovingContext:
         """Return a context, which has the package's classes and functions as its attributes.
@@ -122,6 +102,14 @@ class RovingContext(start_method.StartMethodContext):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self._name,)
+
+
+for _attribute in (
+    "Array", "Barrier", "BoundedSemaphore", "Condition", "Event", "JoinableQueue", "Lock",
+    "Manager", "Pipe", "Pool", "Process", "Queue", "RLock", "RawArray", "RawValue", "Semaphore",
+    "SimpleQueue", "Value", "cpu_count",
+):  # fmt: skip
+    setattr(RovingContext, _attribute, _FromPackage(_attribute))
 
 
 class _NamedContext(RovingContext):

@@ -1,8 +1,7 @@
 """Managers: a worker that holds Python objects, and proxies that call them from any host.
 
 The server and the proxies are the standard library's. They look up their listener and client by the
-name of a serializer, so the first half of this file registers one that uses Roving's streams. The
-managers follow, and start their server as a Roving process.
+name of a serializer, so Roving registers one that uses its own streams.
 """
 
 from __future__ import annotations
@@ -30,7 +29,7 @@ from roving._core.routing import Endpoint, here
 from roving._core.start_method import check_context
 from roving._core.wire import pickling
 from roving._core.wire.frames import snapshot
-from roving._core.wire.pickling import unpack
+from roving._core.wire.pickling import CallOnLoad, unpack
 from roving._errors import RovingError
 from roving.connection import Connection, Pipe
 from roving.pool import Pool
@@ -41,8 +40,6 @@ if TYPE_CHECKING:
 
 servers: WeakValueDictionary[Endpoint, WorkerHandle] = WeakValueDictionary()
 """The workers of the managers that this process started, by address."""
-
-
 _kept_until_exit: list[object] = []
 
 
@@ -118,10 +115,8 @@ def _reduce_proxy(proxy: Any) -> Any:
     if not _stdlib.proxy_uses(proxy, SERIALIZER):
         return NotImplemented
     held = [proxy]
-    return _rebuild_proxy, (
-        *proxy.__reduce__(),
-        in_flight.InFlightReference(lambda: _let_go(held)).endpoint,
-    )
+    reference = in_flight.InFlightReference(lambda: _let_go(held))
+    return _rebuild_proxy, (*proxy.__reduce__(), reference.endpoint)
 
 
 def _let_go(held: list[object]) -> None:
@@ -187,7 +182,7 @@ class BaseManager(standard.BaseManager):
             raise TypeError("initializer must be a callable")
         make_server, classes = _stdlib.server_recipe(self)
         near, far = Pipe()
-        target = _ServerMain(make_server, initializer, tuple(initargs))
+        target = functools.partial(_run_server, make_server, initializer, tuple(initargs))
         if needs := _resources.largest(filter(None, map(_resources.of, classes))):
             setattr(target, _resources.ATTRIBUTE, needs)
         process = Process(target=target, args=(far,))
@@ -207,20 +202,16 @@ class BaseManager(standard.BaseManager):
         _stdlib.mark_manager_started(self, process, address)
 
 
-class _ServerMain:
-    def __init__(
-        self, make_server: Callable[[], Any], initializer: Any, initargs: tuple[Any, ...]
-    ) -> None:
-        self._make_server, self._initializer, self._initargs = make_server, initializer, initargs
-
-    def __call__(self, parent: Connection) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # It outlives Ctrl-C, for the clean-up.
-        if self._initializer is not None:
-            self._initializer(*self._initargs)
-        server = self._make_server()
-        with parent:
-            parent.send(server.address)
-        server.serve_forever()
+def _run_server(
+    make_server: Callable[[], Any], initializer: Any, initargs: tuple[Any, ...], parent: Connection
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It outlives Ctrl-C, for the clean-up.
+    if initializer is not None:
+        initializer(*initargs)
+    server = make_server()
+    with parent:
+        parent.send(server.address)
+    server.serve_forever()
 
 
 class _Factory:
@@ -359,11 +350,8 @@ class AsyncProxy:
             return method
 
         def call(*args: Any, **kwargs: Any) -> PendingCall:
-            now = (
-                [_PickledArgument(arg) for arg in args],
-                {k: _PickledArgument(v) for k, v in kwargs.items()},
-            )
-            return PendingCall(self._caller.submit(method, *now[0], **now[1]))
+            keywords = {key: _pickle_now(value) for key, value in kwargs.items()}
+            return PendingCall(self._caller.submit(method, *map(_pickle_now, args), **keywords))
 
         return call
 
@@ -374,14 +362,9 @@ class AsyncProxy:
         return f"<AsyncProxy for {self._proxy!r}>"
 
 
-class _PickledArgument:
-    """An argument as it was at the call, however long it waits to be sent."""
-
-    def __init__(self, value: object) -> None:
-        self._parts = snapshot(in_flight.pack(value)[0])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return unpack, (self._parts,)
+def _pickle_now(value: object) -> CallOnLoad:
+    """Keep an argument as it is at the call, however long it waits to be sent."""
+    return CallOnLoad(unpack, snapshot(in_flight.pack(value)[0]))
 
 
 __all__ = [

@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import socket
 import threading
+import time
+import weakref
 from queue import Empty, Full
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from roving._core import flush, in_flight
-from roving._core.shared import queue
+from roving._core.loans import Borrower, note_call
+from roving._core.shared import memory, queue
 from roving._core.shared.client import Reference
 from roving._core.shared.queue import (
     DONE,
@@ -28,18 +32,19 @@ from roving._core.shared.queue import (
     WAITING,
     fence,
 )
-from roving._core.shared.queue_access import DirectAccess, RemoteAccess
 from roving._core.shared.queue_state import QueueState
 from roving._core.start_method import check_context
 from roving._core.state import reducers
 from roving._core.wire import sockets
-from roving._core.wire.frames import Parts
+from roving._core.wire.frames import Parts, size_of
 from roving._core.wire.pickling import unpack
 from roving._errors import RovingError
 
 __all__ = ["Empty", "Full", "JoinableQueue", "Queue", "SimpleQueue"]
 
 _T = TypeVar("_T")
+# A larger item takes longer to send than its answer to come, and is not worth copying.
+_LARGEST_POST = 4 << 20
 
 reducers.register()
 
@@ -47,7 +52,7 @@ reducers.register()
 class _BaseQueue(Reference, Generic[_T]):
     """What the three kinds of queue share. `_core/shared/queue.py` explains how items travel."""
 
-    _OWN = ("_direct", "_remote", "_closed")
+    _OWN = ("_direct", "_lent_items", "_lent_room", "_unfinished", "_closed")
 
     def __init__(self, maxsize: int, ctx: object) -> None:
         check_context(ctx)
@@ -55,28 +60,34 @@ class _BaseQueue(Reference, Generic[_T]):
         super().__init__(QueueState())
 
     def _attach(self, details: Any, fds: list[int]) -> None:
-        self._direct = DirectAccess(details, fds) if fds else None
-        self._remote = None if fds else RemoteAccess(self._address)
+        self._lent_items: Borrower[Parts] = Borrower(self._address, holds_others_up=True)
+        self._lent_room: Borrower[None] = Borrower(self._address, holds_others_up=False)
+        self._unfinished = 0
+        """On another host: the items that this process has got, less its calls of `task_done`."""
         self._closed = False
+        direct, (location, index) = None, details
+        if fds and (shared := memory.map_offered(location, fds[:1])):
+            direct = queue.DirectAccess(shared, index, fds[1:], self._maxsize)
+            own = weakref.proxy(self)  # The hold must end as soon as the queue is dropped.
+            direct.sender.before_backlog = lambda: own._guard_backlog()
+        self._direct = direct
 
     def empty(self) -> bool:
         """Return whether the queue has no items. Another process may change that at once."""
         if self._closed and self._direct and self._direct.row[PUT]:  # As the standard one does.
             raise OSError(f"Queue {self!r} is closed")
-        return not (self._remote and self._remote.items.has_any()) and not self._size()
+        return not ((not self._direct and self._lent_items.has_any()) or self._size())
 
     def close(self) -> None:
         """Give up this process's use of the queue. What it has put still arrives."""
         self._closed = True
-        if self._remote:
-            self._remote.items.give_back()
-            self._remote.room.give_back()
+        self._lent_items.give_back()
+        self._lent_room.give_back()
 
     def _size(self) -> int:
-        if self._remote:
-            self._remote.items.give_back()  # The maker would wait for the loan's end.
         size: int = self._direct.counters.size() if self._direct else 0
         if not self._direct or self._direct.header[HAS_LENT]:
+            self._lent_items.give_back()  # The maker would wait for the loan's end.
             size = self._call("size")
         return max(0, min(size, self._maxsize or size))  # A claim may be about to be withdrawn.
 
@@ -88,21 +99,20 @@ class _BaseQueue(Reference, Generic[_T]):
         except Exception as error:
             self._on_queue_feeder_error(error, item)
             return
-        direct, limit = self._direct, self._maxsize
-        if direct is None:
-            assert self._remote
-            accepted = self._remote.put(self, parts, limit, timeout)
-        else:
+        if direct := self._direct:
             if flush.may_be_unsettled:
                 flush.settle_posts(by_link=False)
-            if not (accepted := direct.put(parts, limit, self._guard_backlog)):
-                accepted = self._put_when_room(direct, parts, timeout)
+            accepted = direct.put(parts) or self._put_when_room(direct, parts, timeout)
+        else:
+            accepted = self._put_through_maker(parts, timeout)
         if not accepted:
             in_flight.end(references)
             raise Full
 
-    def _put_when_room(self, direct: DirectAccess, parts: Parts, timeout: float | None) -> bool:
-        attempt = functools.partial(direct.put_within, parts, self._maxsize, self._guard_backlog)
+    def _put_when_room(
+        self, direct: queue.DirectAccess, parts: Parts, timeout: float | None
+    ) -> bool:
+        attempt = functools.partial(direct.put_within, parts)
         if self._wait_for_others(attempt, timeout, "read this full queue", bool(direct.row[GOT])):
             return True
         if not direct.header[HAS_LENT]:
@@ -114,6 +124,40 @@ class _BaseQueue(Reference, Generic[_T]):
         finally:
             direct.row[WAITING] -= 1
 
+    def _put_through_maker(self, parts: Parts, timeout: float | None) -> bool:
+        room, limit = self._lent_room, self._maxsize
+        if size_of(parts) > _LARGEST_POST:
+            room.give_back()
+            return self._exchange("put", limit, None, timeout=timeout, parts=parts)[0] is not None
+        if not limit:
+            self._post("add", parts=parts)
+            return True
+        room.begin_use(self._client.round_trip)
+        if not (is_accepted := self._post_in_lent_room(parts)):
+            request, receipts = room.ask(self._client.round_trip)
+            began = time.monotonic()
+            lent = self._exchange("put", limit, request, timeout=timeout, parts=parts)[0]
+            is_accepted = lent is not None
+            if receipts:
+                room.accept(receipts, [None] * (lent or 0))
+            note_call(began, lent or 0)
+        room.end_use()
+        return is_accepted
+
+    def _post_in_lent_room(self, parts: Parts) -> bool:
+        room, place = self._lent_room, list[None]()
+        with room.lock:
+            try:
+                room.take(place)
+                if place:
+                    self._post("add", parts=parts)
+            except BaseException:
+                if place and room.receipts:  # The maker would keep the place for ever.
+                    room.give_back()
+                    self._post("return_room", room.receipts.ticket)
+                raise
+        return bool(place)
+
     def _on_queue_feeder_error(self, error: Exception, item: object) -> None:
         """Raise the error of an item that cannot be pickled. Subclasses override this hook."""
         raise error
@@ -121,7 +165,7 @@ class _BaseQueue(Reference, Generic[_T]):
     def _get(self, timeout: float | None) -> _T:
         if self._closed:
             raise ValueError(f"Queue {self!r} is closed")
-        direct, remote = self._direct, self._remote
+        direct = self._direct
         taken: list[Parts] = []
         try:
             if direct:
@@ -139,8 +183,8 @@ class _BaseQueue(Reference, Generic[_T]):
                     row[READING] -= 1
                 if taken and self._maxsize and direct.counters.total(WAITING):
                     queue.notify_writers(direct.outlet)
-            elif remote:
-                remote.take(self, taken, timeout)
+            else:
+                self._take_through_maker(taken, timeout)
             if not taken:
                 raise Empty
             try:
@@ -151,15 +195,32 @@ class _BaseQueue(Reference, Generic[_T]):
         except BaseException:
             # After Ctrl-C no one would see the item, or call `task_done` for it.
             if taken and direct:
-                direct.put_back(taken[0], self._guard_backlog)
+                direct.put_back(taken[0])
             elif taken:
                 self._exchange("put_back", parts=taken[0])
             raise
-        if remote:
-            remote.unfinished += 1
+        if not direct:
+            self._unfinished += 1
         return item
 
-    def _take_from_front(self, direct: DirectAccess, taken: list[Parts]) -> None:
+    def _take_through_maker(self, taken: list[Parts], timeout: float | None) -> None:
+        """Add the next item to `taken`, if one comes in time. Ctrl-C loses none."""
+        items = self._lent_items
+        items.begin_use(self._client.round_trip)
+        items.take(taken)
+        if not taken:
+            request, receipts = items.ask(self._client.round_trip)
+            began = time.monotonic()
+            lengths, parts, _ = self._exchange("get", request, timeout=timeout)
+            if lengths:
+                taken += (parts[: lengths[0]],)
+            if receipts:
+                ends = itertools.pairwise(itertools.accumulate(lengths or ()))
+                items.accept(receipts, (parts[start:end] for start, end in ends))
+            note_call(began, len(lengths) - 1 if lengths else 0)
+        items.end_use()
+
+    def _take_from_front(self, direct: queue.DirectAccess, taken: list[Parts]) -> None:
         """Take the first item from the maker, if a loan has left it there."""
         with fence:
             pass
@@ -355,8 +416,8 @@ class JoinableQueue(Queue[_T]):
         """
         if self._direct and self._direct.counters.unfinished() > 0:
             self._direct.row[DONE] += 1
-        elif self._remote and self._remote.unfinished > 0:
-            self._remote.unfinished -= 1
+        elif self._unfinished > 0:
+            self._unfinished -= 1
             self._post("task_done")
         else:
             self._call("task_done")

@@ -18,7 +18,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from roving._core.shared import memory, primitives
 from roving._core.shared.client import Reference
 from roving._core.start_method import check_context
-from roving._core.wire.pickling import Handle
+from roving._core.wire.pickling import CallOnLoad, Handle
 from roving._errors import RovingError
 from roving.synchronize import Lock, RLock
 
@@ -186,7 +186,12 @@ class SynchronizedBase(Handle):
         self._lock.__exit__(*exc_info)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (_with_own_reducer(self._obj), self._lock)
+        shared = self._obj
+        if reduce := getattr(shared, "__dict__", {}).get("__reduce_ex__"):
+            rebuild, arguments = reduce(None)
+            # `multiprocessing`'s pickler would take it for one of its own shared objects.
+            shared = CallOnLoad(rebuild, *arguments)
+        return type(self), (shared, self._lock)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} wrapper for {self._obj!r}>"
@@ -271,17 +276,6 @@ def _view(block: _Block, kind: Any, offset: int = 0) -> Any:
     # On the instance, where every pickler finds it: ctypes' own would make a silent copy.
     vars(shared)["__reduce_ex__"] = lambda protocol: (_rebuild, (block, _describe(kind), offset))
     return shared
-
-
-class _OwnReducer:
-    def __init__(self, reduce: Any) -> None:
-        self.__reduce_ex__ = reduce  # type: ignore[method-assign]
-
-
-def _with_own_reducer(shared: Any) -> Any:
-    """Wrap a shared object, which `multiprocessing`'s pickler would take for one of its own."""
-    reduce = getattr(shared, "__dict__", {}).get("__reduce_ex__")
-    return _OwnReducer(reduce) if reduce else shared
 
 
 def _describe(kind: Any) -> Any:

@@ -114,8 +114,12 @@ class _SemLock(Reference):
             if left and self._shared[QUEUED] == 1:
                 taken = self._ask_maker(how, left)
             else:
-                seconds = min(left, locks.POLL_SECONDS)
-                taken = self._block(how, map(self._semaphore.acquire, [left > 0], [seconds]))
+                attempt = map(self._semaphore.acquire, [left > 0], [min(left, locks.POLL_SECONDS)])
+                self._own[WAITING] += 1
+                try:
+                    taken = self._block(how, attempt)
+                finally:
+                    self._own[WAITING] -= 1
             if taken or (self._shared[SUSPECT] and self._ask_maker(how, 0)):
                 return True
             if client.has_ended():
@@ -187,19 +191,16 @@ class Semaphore(_SemLock):
     def acquire(
         self, block: bool = True, timeout: float | None = None, blocking: bool = True
     ) -> bool:
-        """Take a permit, and return whether that succeeded.
-
-        Args:
-            block: Whether to wait if none is free.
-            timeout: The most seconds to wait. With None, there is no limit.
-            blocking: Another spelling of `block`, that of `threading` and of a manager's locks.
+        """Take a permit, and return whether that succeeded. The arguments are `Lock.acquire`'s.
 
         Raises:
             LockAbandoned: The processes that have the permits have all died.
             WorkerLost: None is free, and the processes that could release one have died.
         """
         if self._is_unlisted:
-            self._list_for_handover()
+            _to_hand_over.add(self)
+            flush.add(_hand_over_permits)
+            self._is_unlisted = False
         how = BORROWED if self._is_bounded else TAKEN
         return self._take(how, timeout if block and blocking else 0)
 
@@ -266,15 +267,11 @@ class Semaphore(_SemLock):
             self._tell_maker()
 
     def _block(self, how: int, attempt: Iterator[bool]) -> bool:
-        self._own[WAITING] += 1
-        try:
-            (taken,) = attempt
-            if taken:
-                self._own[how] += 1
-                self._debt += how == BORROWED
-            return taken
-        finally:
-            self._own[WAITING] -= 1
+        (taken,) = attempt
+        if taken:
+            self._own[how] += 1
+            self._debt += how == BORROWED
+        return taken
 
     def _note_grant(self, how: int) -> None:
         self._debt += how == BORROWED
@@ -283,11 +280,6 @@ class Semaphore(_SemLock):
         super()._detach()
         self._debt = 0
         self._is_bounded = self._is_unlisted = isinstance(self, BoundedSemaphore)
-
-    def _list_for_handover(self) -> None:
-        _to_hand_over.add(self)
-        flush.add(_hand_over_permits)
-        self._is_unlisted = False
 
     def _hand_over(self) -> None:
         debt, self._debt, self._is_unlisted = self._debt, 0, True
@@ -439,15 +431,11 @@ class Lock(_SemLock):
 
     def _block(self, how: int, attempt: Iterator[bool]) -> bool:
         thread = get_ident()
-        self._own[WAITING] += 1
-        try:
-            (taken,) = attempt
-            if taken:
-                self._shared[OWNER] = -self._number if how == ONE_ACCESS else self._number
-                self._owner, self._depth, self._pin[0] = thread, 1, self
-            return taken
-        finally:
-            self._own[WAITING] -= 1
+        (taken,) = attempt
+        if taken:
+            self._shared[OWNER] = -self._number if how == ONE_ACCESS else self._number
+            self._owner, self._depth, self._pin[0] = thread, 1, self
+        return taken
 
     def _note_grant(self, how: int) -> None:
         self._owner, self._depth, self._pin[0] = get_ident(), 1, self
@@ -567,16 +555,7 @@ class Condition(Reference):
         self._call("notify", None)
 
     def __repr__(self) -> str:
-        slept, woken, _ = self._call("counts")
-        return f"<Condition({self._lock!r}, {slept - woken})>"
-
-    def _count(self, index: int) -> Any:
-        return types.SimpleNamespace(get_value=lambda: self._call("counts")[index])
-
-    # The standard class keeps its counts in these semaphores, and its own tests read them.
-    _sleeping_count = property(lambda self: self._count(0))
-    _woken_count = property(lambda self: self._count(1))
-    _wait_semaphore = property(lambda self: self._count(2))
+        return f"<Condition({self._lock!r}, {self._call('count_waiters')})>"
 
     def _check_held(self, method: str) -> None:
         if not self._lock._is_mine():
@@ -605,7 +584,7 @@ class Event(Reference):
         super().__init__(primitives.EventState())
 
     def _attach(self, details: Any, fds: list[int]) -> None:
-        self._byte = primitives.map_granted(fds)
+        self._byte = memory.map_offered(details, fds) if fds else None
 
     def is_set(self) -> bool:
         """Return whether the event is set."""

@@ -54,7 +54,7 @@ def get_until_lent(items):
     """Get items until the rest are on loan to this process, where it needs loans at all."""
     loans.size_for = lend_all
     got = [items.get()]
-    while items._remote and not items._remote.items._things:
+    while not (items._direct or items._lent_items._things):
         got.append(items.get_nowait())
     return got
 
@@ -62,7 +62,7 @@ def get_until_lent(items):
 def put_until_lent(items):
     loans.size_for = lend_all
     count = 0
-    while not count or (items._remote and not items._remote.room._things):
+    while not count or not (items._direct or items._lent_room._things):
         items.put_nowait(count)
         count += 1
     return count
@@ -274,7 +274,7 @@ def test_the_end_of_a_loan_does_not_kill_a_reader_that_heeds_sigpipe(generous):
     def read(items):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         got = get_until_lent(items)
-        wait_until(lambda: not (items._remote and items._remote.items.has_any()))
+        wait_until(lambda: not items._lent_items.has_any())
         assert items.get() == len(got)
 
     finish(start(read, filled(roving.Queue())))

@@ -45,20 +45,7 @@ def _withdraw(endpoint: Endpoint, references: list[in_flight.InFlightReference])
     in_flight.end(references)
 
 
-class SharedCopy:
-    """Stands for a large function, and is unpickled as a new copy of it each time.
-
-    The function's pickle is shared, not the function, since loading it is what sets its globals.
-    """
-
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _load_copy, (self._shared.endpoint,)
-
-
-def _load_copy(endpoint: Endpoint) -> object:
+def load_copy(endpoint: Endpoint) -> object:
     """Return a new copy of a shared value, whose pages are copied only when written to."""
     _loaded[endpoint] = None  # So that `forget` releases it.
     return pickling.unpack(fetch(endpoint))

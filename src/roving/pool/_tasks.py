@@ -26,8 +26,8 @@ from typing import TYPE_CHECKING, Any
 from roving._core import in_flight
 from roving._core.wire import by_value
 from roving._core.wire.frames import LARGE, Parts, size_of
-from roving._core.wire.pickling import Handle, class_names, pack
-from roving.pool._share import OnDrop, Shared, SharedCopy
+from roving._core.wire.pickling import CallOnLoad, Handle, class_names, pack
+from roving.pool._share import OnDrop, Shared, load_copy
 from roving.pool._worker_main import FOR_EACH_CHUNK, KEYWORDS, STAR, TOGETHER, Outcome, WireChunk
 
 if TYPE_CHECKING:
@@ -398,8 +398,9 @@ class MapState:
             pass  # Its tasks will fail with this error, in the same way as for `apply`.
         else:
             if is_large := size_of(parts) >= LARGE:
+                # The pickle is shared, not the function, since loading it sets its globals.
                 self._shared = Shared(parts, [], on_drop)
-                parts = pack(SharedCopy(self._shared))
+                parts = pack(CallOnLoad(load_copy, self._shared.endpoint))
             self.function = PackedFunction(parts, self._references, keep or is_large, has_state)
         self._bar = _start_bar(getattr(function, "__name__", "tasks"), total) if progress else None
 

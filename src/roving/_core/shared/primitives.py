@@ -1,7 +1,5 @@
 """The state behind conditions, events, barriers and shared values."""
 
-import mmap
-import os
 from typing import Any
 
 from roving._core.shared.memory import SharedFile
@@ -35,9 +33,8 @@ class ConditionState(SharedObject):
         for ticket in list(self._asleep)[:count]:
             self._notified[ticket] = self._asleep.pop(ticket)
 
-    def do_counts(self, call: Invocation) -> tuple[int, int, int]:
-        """How many have gone to sleep, have been woken, and have yet to learn of it."""
-        return self._enlisted, self._enlisted - len(self._asleep), len(self._notified)
+    def do_count_waiters(self, call: Invocation) -> int:
+        return len(self._asleep) + len(self._notified)
 
     def remove_holder(self, holder: Holder) -> None:
         for tickets in (self._asleep, self._notified):
@@ -74,16 +71,6 @@ class EventState(SharedBytes):
 
     def do_wait(self, call: Invocation) -> Any:
         return True if self._bytes[0] else WAIT
-
-
-def map_granted(fds: list[int]) -> mmap.mmap | None:
-    """The bytes of a `SharedBytes`, if this process was given them."""
-    if not fds:
-        return None
-    try:
-        return mmap.mmap(fds[0], 0)
-    finally:
-        os.close(fds[0])
 
 
 class BarrierState(SharedObject):

@@ -13,10 +13,14 @@ So the system call is made by unpacking a `starmap`, and nothing is called until
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import mmap
 import select
 import socket
 import threading
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from itertools import starmap
@@ -104,6 +108,7 @@ class QueueCounters:
 BUFFER_BYTES = 1 << 20
 LARGEST_DATAGRAM = 32 << 10
 _PUTS_BETWEEN_FLUSHES = 16
+_PATIENCE_SECONDS = 0.1
 
 
 def take(outlet: socket.socket, flags: int, row: memoryview, taken: list[Parts]) -> None:
@@ -149,13 +154,6 @@ def notify_writers(outlet: socket.socket) -> None:
         outlet.send(b"!", DONT_WAIT)
 
 
-def wait_for_room(inlet: socket.socket, timeout: float) -> bool:
-    has_room = sockets.is_readable(inlet, timeout)
-    with contextlib.suppress(BlockingIOError):  # Another writer answered it.
-        inlet.recv(1, DONT_WAIT)
-    return has_room
-
-
 class Sender:
     """Sends items in order without ever waiting. What does not fit yet is left to the I/O thread.
 
@@ -172,12 +170,12 @@ class Sender:
         """An item that found no room, and its files, so as not to copy it again."""
         self._waiting = False
         self._watch: select.epoll | None = None
+        self.before_backlog: Callable[[], object] = lambda: None
+        """Called before each item is added to the backlog."""
         self.on_drained: Callable[[], object] | None = None
         """Called once, when the backlog is next empty."""
 
-    def send(
-        self, parts: Parts, row: memoryview, before_backlog: Callable[[], object] | None = None
-    ) -> None:
+    def send(self, parts: Parts, row: memoryview) -> None:
         """Send an item, or add it to the backlog. The caller holds the lock.
 
         If this raises, the item is either sent and counted, or in the backlog, or neither.
@@ -195,8 +193,7 @@ class Sender:
         if not backlog:
             self._close_files()  # Their item views the caller's own buffers.
         parts = frames.snapshot(parts)
-        if before_backlog:
-            before_backlog()
+        self.before_backlog()
         if not self._waiting:
             loop.call(self._flush_and_wait)
             self._waiting = True
@@ -312,3 +309,86 @@ class Sender:
             row[FILES] -= in_flight  # A process was killed or interrupted before it counted.
             return True
         return in_flight + len(frames.group(parts)) <= sockets.share_in_flight()
+
+
+class DirectAccess:
+    """This process's own access to a queue on its host."""
+
+    def __init__(self, shared: mmap.mmap, index: int, fds: list[int], limit: int) -> None:
+        self.counters = QueueCounters(shared)
+        self.header, self.row = self.counters.header, self.counters.row(index)
+        self._limit, self._is_watched = limit, False
+        self.inlet, self.outlet = map(sockets.adopt, fds)
+        for sock in (self.inlet, self.outlet):
+            weakref.finalize(self, sock.close).atexit = False
+        self.sender = Sender(self.inlet, self.outlet, self.counters, SENT)
+
+    def put(self, parts: Parts) -> bool:
+        """Count an item and send it, if there is room. Ctrl-C leaves both done, or neither."""
+        row, sender = self.row, self.sender
+        with sender.lock:
+            try:
+                if not self._limit:
+                    row[PUT] += 1
+                elif not self.counters.reserve(row, self._limit):
+                    return False
+                sender.send(parts, row)
+            except BaseException:
+                row[PUT] = row[SENT] + row[HANDED_OVER] + len(sender.backlog)
+                raise
+        return True
+
+    def put_within(self, parts: Parts, timeout: float | None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.row[WAITING] += 1
+        try:
+            while self.counters.room(self._limit) <= 0 or not self.put(parts):
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                sockets.is_readable(self.inlet, min(left, _PATIENCE_SECONDS))
+                with contextlib.suppress(BlockingIOError):  # Another writer was notified.
+                    self.inlet.recv(1, DONT_WAIT)
+        finally:
+            self.row[WAITING] -= 1
+        return True
+
+    def put_back(self, parts: Parts) -> None:
+        """Send an item that was taken back into the queue. It is still counted as put."""
+        with self.sender.lock:
+            self.row[SENT] -= 1
+            self.row[GOT] -= 1
+            self.sender.send(parts, self.row)
+
+    def take_within(self, taken: list[Parts], timeout: float | None) -> bool:
+        if timeout is None:
+            take(self.outlet, 0, self.row, taken)
+            return True
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                take(self.outlet, DONT_WAIT, self.row, taken)
+            except BlockingIOError:
+                left = deadline - time.monotonic()
+            else:
+                return True
+            if left <= 0 and self.counters.on_their_way() > 0:
+                left += _PATIENCE_SECONDS  # A queue that has items is not empty.
+            if left <= 0:
+                return False
+            sockets.is_readable(self.outlet, left)
+
+    def watch(self) -> socket.socket:
+        """Return a socket that is readable if there are items. From now on none is lent."""
+        if not self._is_watched:
+            with fence:
+                self._is_watched = True
+                self.row[READING] += 1
+        return _always_readable() if self.header[HAS_FRONT] else self.outlet
+
+
+@functools.cache
+def _always_readable() -> socket.socket:
+    sock, other = sockets.pair()
+    other.close()
+    weakref.finalize(sock, sock.close)
+    return sock

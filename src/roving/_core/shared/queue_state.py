@@ -99,19 +99,19 @@ class QueueState(SharedBytes):
         self._got_here = 0
         self._last_loan_ended = -math.inf
 
-    def add_holder(self, call: Invocation) -> int:
+    def add_holder(self, call: Invocation) -> Any:
         if call.holder not in self._rows:
             settled = (index for index in self._free_rows if self._is_settled(index))
             if index := next(settled, 0):
                 self._free_rows.remove(index)
             self._rows[call.holder] = index or self._counters.add_row()
             self._unfinished_before[call.holder] = self._unfinished_by(call.holder)
-        super().add_holder(call)
+        location = super().add_holder(call)
         if call.reply_fds:
             call.reply_fds += self._inlet.fileno(), self._outlet.fileno()
         else:
             self._header[MAY_LEND] = 1
-        return self._rows[call.holder]
+        return location, self._rows[call.holder]
 
     def remove_holder(self, holder: Holder) -> None:
         self._return_room(holder)

@@ -177,6 +177,8 @@ class Semaphore(_SemLock):
     """
 
     __slots__ = ("_debt", "_is_bounded", "_is_unlisted")
+    _is_bounded: bool
+    _is_unlisted: bool
 
     def __init__(self, value: int = 1, *, ctx: object = None) -> None:
         check_context(ctx)

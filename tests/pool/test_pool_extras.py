@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -63,6 +64,16 @@ def test_a_dropped_share_is_freed_in_the_workers():
             assert pool.apply(identity, (pool.share(index),)) == index
         gc.collect()
         wait_until(lambda: pool.apply(lambda: len(_share._loaded)) == 0)
+
+
+def test_a_dropped_share_is_freed_in_a_worker_that_gets_no_more_tasks(tmp_path):
+    def watch(value):
+        weakref.finalize(value, (tmp_path / "freed").touch)
+
+    with roving.Pool(1) as pool:
+        pool.apply(watch, (pool.share({1}),))
+        wait_until((tmp_path / "freed").exists)
+        assert pool.apply(square, (3,)) == 9
 
 
 @pytest.mark.slow

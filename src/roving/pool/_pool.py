@@ -96,7 +96,8 @@ class Pool:
         from roving._core.worker_group import WorkerGroup
 
         if isinstance(context, bool):  # This is Fiber's fifth argument.
-            context, error_handling = None, context
+            error_handling = context
+            context = None
         if not error_handling:
             notice("error_handling=False has no effect in Roving: lost tasks are always run again.")
         method = check_context(context)
@@ -425,8 +426,7 @@ class Pool:
         """Return a handle that is sent in place of `value`, and arrives as the value itself.
 
         The value is copied now, sent once to each job and unpickled once by each worker, whose
-        tasks should not change it. It is freed when the handle is dropped, and in each worker at
-        its next task.
+        tasks should not change it. It is freed when the handle is dropped.
 
         Example:
             >>> with roving.Pool(2) as pool:

@@ -65,7 +65,7 @@ class AsyncResult(PoolCall, Generic[_T]):
         self._timeout = timeout
         self._callback = callback
         self._error_callback = error_callback
-        self._can_be_cancelled = False
+        self._can_be_cancelled = False  # It is set only in order to cancel.
         self._success: bool | None = None
         self._value: Any = None
         self._waiters: tuple[threading.Lock, ...] = ()

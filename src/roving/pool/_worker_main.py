@@ -119,11 +119,14 @@ class _BatchRunner:
 
     def run(self, reader: FrameReader) -> None:
         """Wait for a batch, run it and reply."""
-        functions, chunks, dropped, hand_backs, patience, is_timed = unpack(reader.read())
+        dropped_shares, work = unpack(reader.read())
         with self._lock:
-            for share in dropped:
+            for share in dropped_shares:
                 _share.forget(share)
-                self._token = 0
+                self._function, self._token = None, 0
+            if not work:
+                return
+            functions, chunks, hand_backs, patience, is_timed = work
             if hand_backs != self._hand_backs:
                 return
             self._is_timed = is_timed
@@ -131,7 +134,7 @@ class _BatchRunner:
                 self._watch(patience)
             self._run_batch(functions, chunks)
             # Let go of the arguments first, so that their memory file can carry the next ones.
-            del functions, chunks
+            del work, functions, chunks
             self._chunks = self._items = iter(())
             self._reply(0, finished=True)
 

@@ -18,6 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from roving._core import loop
 from roving._core.routing import here
 from roving._core.wire.frames import Frame, FrameReader, send_if_small
 from roving._core.wire.pickling import pack
@@ -40,6 +41,7 @@ _MOST_BATCHES_AHEAD = 64
 _MOST_BYTES_AHEAD = 8 << 20
 # Beyond one for each worker, since whatever killed one may have killed them all.
 _SPARE_FAILED_STARTS = 8
+_SECONDS_TO_FREE = 1.0
 
 
 class WorkerState:
@@ -114,11 +116,10 @@ class WorkerState:
             batch.was_queued = True
         else:
             self.handle.busy_since = time.perf_counter()
-        dropped, self.dropped_shares = self.dropped_shares, []
         patience, is_timed = batch.patience, batch.task_timeout is not None
-        parts = pack(
-            (batch.functions, batch.on_wire, dropped, self._hand_backs, patience, is_timed)
-        )
+        work = batch.functions, batch.on_wire, self._hand_backs, patience, is_timed
+        dropped, self.dropped_shares = self.dropped_shares, []
+        parts = pack((dropped, work))
         assert self.stream
         try:
             if not self._unsent and send_if_small(self.stream, parts):
@@ -129,6 +130,13 @@ class WorkerState:
         if not self.send_more() and not batch.was_queued:
             self.blameless = True  # It died while idle.
 
+    def send_dropped_shares(self) -> None:
+        """Have an idle worker free them, without waiting for its next batch to say so."""
+        dropped, self.dropped_shares = self.dropped_shares, []
+        self._unsent.append(Frame(pack((dropped, None)), self.same_host))
+        self.send_more()
+        self.watch()
+
     def finish_batch(self, seconds: float) -> None:
         """Drop the first batch, over which the worker says that it took `seconds`."""
         batch, handle, now = self.batches.popleft(), self.handle, time.perf_counter()
@@ -137,6 +145,7 @@ class WorkerState:
         handle.busy_since = now if self.batches else 0.0
         handle.busy_seconds += elapsed
         if not (self.same_host or batch.was_queued):
+            # A round trip is the time of a batch sent to an idle worker, less the worker's own.
             # Delays only ever add to a round trip, so a shorter one is believed at once.
             latest, usual = min(max(elapsed - seconds, 0), _LONGEST_ROUND_TRIP), self.round_trip
             self.round_trip = min(latest, (3 * usual + latest) / 4) if usual else latest
@@ -232,7 +241,7 @@ class WorkerSet:
         """A worker that the engine did not start, for as long as no other has started either."""
         self._setup, self._selector = setup, selector
         self._call_soon, self._on_end = call_soon, on_end
-        self._has_started = self._has_ended = False
+        self._has_started = self._has_ended = self._will_tell_of_drops = False
         self._changed = threading.Condition(threading.Lock())
 
     @property
@@ -309,8 +318,23 @@ class WorkerSet:
         worker.disconnect()
 
     def drop_share(self, share: tuple[str, ...]) -> None:
+        """Have the workers free a shared value: with their next batch, or soon if idle."""
         for worker in self.workers:
-            worker.dropped_shares.append(share)
+            if worker.stream:
+                worker.dropped_shares.append(share)
+        self._tell_of_drops_later()
+
+    def _tell_of_drops_later(self) -> None:
+        if not self._will_tell_of_drops and any(w.dropped_shares for w in self.workers):
+            self._will_tell_of_drops = True
+            loop.call(loop.get().call_later, _SECONDS_TO_FREE, self._call_soon, self._tell_of_drops)
+
+    def _tell_of_drops(self) -> None:
+        self._will_tell_of_drops = False
+        for worker in self.idle:
+            if worker.dropped_shares:
+                worker.send_dropped_shares()
+        self._tell_of_drops_later()
 
     def remove(self, worker: WorkerState) -> None:
         """Forget a worker that has ended. Raises if it is plain that no worker can start."""

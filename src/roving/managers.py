@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
 import queue
 import signal
 import socket
@@ -32,7 +31,8 @@ from roving._core.wire.frames import snapshot
 from roving._core.wire.pickling import CallOnLoad, unpack
 from roving._errors import RovingError
 from roving.connection import Connection, Pipe
-from roving.pool import Pool
+from roving.pool import AsyncResult, Pool
+from roving.pool._worker_main import KEYWORDS
 from roving.process import Process
 
 if TYPE_CHECKING:
@@ -277,7 +277,7 @@ def Manager() -> SyncManager:
 
 
 class AsyncManager(SyncManager):
-    """A manager whose proxies' calls return at once, each with a handle that has `get()`.
+    """A manager whose proxies' calls return at once, each with an `AsyncResult`.
 
     Subclass it and `register` a class. Calls on one proxy run in order; calls on different proxies
     run side by side.
@@ -307,35 +307,8 @@ class AsyncManager(SyncManager):
             setattr(cls, typeid, create_async)
 
 
-class PendingCall:
-    """A call on an `AsyncProxy`, which may not have returned yet."""
-
-    def __init__(self, future: futures.Future[Any]) -> None:
-        self._future = future
-
-    def ready(self) -> bool:
-        """Return whether the call has ended, with a value or with an error."""
-        return self._future.done()
-
-    def wait(self, timeout: float | None = None) -> None:
-        """Wait until the call ends or `timeout` seconds have passed. Its error is not raised."""
-        futures.wait([self._future], timeout)
-
-    def get(self, timeout: float | None = None) -> Any:
-        """Wait for the call, and return its value.
-
-        Raises:
-            multiprocessing.TimeoutError: The call did not end within `timeout` seconds.
-            Exception: Whatever the method raised.
-        """
-        self.wait(timeout)
-        if not self.ready():
-            raise multiprocessing.TimeoutError(f"No result after {timeout:g} s")
-        return self._future.result()
-
-
 class AsyncProxy:
-    """A proxy whose methods return a `PendingCall` in place of waiting."""
+    """A proxy whose methods return an `AsyncResult` in place of waiting."""
 
     def __init__(self, proxy: Any) -> None:
         self._proxy = proxy
@@ -349,9 +322,11 @@ class AsyncProxy:
         if not callable(method):
             return method
 
-        def call(*args: Any, **kwargs: Any) -> PendingCall:
+        def call(*args: Any, **kwargs: Any) -> AsyncResult[Any]:
             keywords = {key: _pickle_now(value) for key, value in kwargs.items()}
-            return PendingCall(self._caller.submit(method, *map(_pickle_now, args), **keywords))
+            result: AsyncResult[Any] = AsyncResult(None, method, KEYWORDS, None)
+            self._caller.submit(_call_for, result, [*map(_pickle_now, args)], keywords)
+            return result
 
         return call
 
@@ -360,6 +335,13 @@ class AsyncProxy:
 
     def __repr__(self) -> str:
         return f"<AsyncProxy for {self._proxy!r}>"
+
+
+def _call_for(result: AsyncResult[Any], args: list[Any], keywords: dict[str, Any]) -> None:
+    try:
+        result._succeed(0, [result._function(*args, **keywords)], 0)
+    except BaseException as error:
+        result._fail(0, 1, error)
 
 
 def _pickle_now(value: object) -> CallOnLoad:

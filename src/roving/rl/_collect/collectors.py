@@ -139,10 +139,12 @@ class PoolCollector(ABC):
 
     @property
     def queue_depth(self) -> int:
+        """How many rollouts are waiting."""
         return 0
 
     @abstractmethod
-    def take(self) -> Rollout: ...
+    def take(self) -> Rollout:
+        """Wait for the next rollout, of the shape that the `RolloutSpec` gives."""
 
     @abstractmethod
     def _on_result(

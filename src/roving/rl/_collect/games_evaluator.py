@@ -112,8 +112,23 @@ class GamesEvaluator:
 
         `options` are those of `play_games`.
         """
-        players = {id(each): player_of(each, stochastic=stochastic) for each in members}
-        return self._play(members, [players[id(each)] for each in members], seeds, **options)
+        made = {id(each): player_of(each, stochastic=stochastic) for each in members}
+        players = [made[id(each)] for each in members]
+        agents = self._agents.as_seen_by([player.architecture for player in players])
+        fast = self._tuned and not any(map(needs_copies, members)) and agents.fast
+        make = fast or partial(make_copies, self._make, self.env_spec.environment, agents)
+        count = min(len(seeds), _MOST_FAST_GAMES if fast else _MOST_COPIES)
+        if self._key != (agents, bool(fast)) or (self._games and len(self._games.status) < count):
+            self.close()
+        episodes, self._key = [], (agents, bool(fast))
+        for first in range(0, len(seeds), count):
+            games = self._games = self._games or make(count)
+            seed_globals(seeds[first])
+            some = seeds[first : first + count]
+            episodes += play_games(games, players, some, self.env_spec, **options)
+            if self.env_spec.rebuild_env:
+                self.close()
+        return episodes
 
     def play_all(self, population: Population, specs: Sequence[EpisodeSpec]) -> list[Episode]:
         """Play an episode for each spec, with the variation of the policy that it names."""
@@ -154,36 +169,11 @@ class GamesEvaluator:
                 rows.append(play.games.observations[0, play.games.status[0] == TURN])
 
         std = output_std(policy.architecture.actions, spec.action_std) if spec.action_std else None
-        count, options = len(self._agents.names), {"cutoff": spec.cutoff, "watch": watch}
-        players = [NetworkPlayer(policy, std)] * count
-        (episode,) = self._play([policy] * count, players, [spec.seed], **options)
+        players = [NetworkPlayer(policy, std)] * len(self._agents.names)
+        (episode,) = self.match(players, [spec.seed], cutoff=spec.cutoff, watch=watch)
         if spec.observe and not episode.failure:
             episode = episode._replace(observations=Moments.of(np.concatenate(rows)))
         return episode._replace(signs=signs)
-
-    def _play(
-        self,
-        members: Sequence[Member | Player],
-        players: Sequence[Player],
-        seeds: Sequence[int],
-        **options: Any,
-    ) -> list[Episode]:
-        networks = [each.architecture if isinstance(each, Policy) else None for each in members]
-        agents = self._agents.as_seen_by(networks)
-        fast = self._tuned and not any(map(needs_copies, members)) and agents.fast
-        make = fast or partial(make_copies, self._make, self.env_spec.environment, agents)
-        count = min(len(seeds), _MOST_FAST_GAMES if fast else _MOST_COPIES)
-        if self._key != (agents, bool(fast)) or (self._games and len(self._games.status) < count):
-            self.close()
-        episodes, self._key = [], (agents, bool(fast))
-        for first in range(0, len(seeds), count):
-            games = self._games = self._games or make(count)
-            seed_globals(seeds[first])
-            some = seeds[first : first + count]
-            episodes += play_games(games, players, some, self.env_spec, **options)
-            if self.env_spec.rebuild_env:
-                self.close()
-        return episodes
 
 
 def needs_copies(member: object) -> bool:

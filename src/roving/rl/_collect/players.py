@@ -19,7 +19,7 @@ from roving.rl._envs.games import IDLE, TURN, Games
 from roving.rl._math.arrays import Array, Vector
 from roving.rl._policy import distributions, masks
 from roving.rl._policy.flat import batch_decoder, bin_chooser
-from roving.rl._policy.layers import BY_ROWS, NUMPY, Layers
+from roving.rl._policy.layers import BY_ROWS, NUMPY, Architecture, Layers
 from roving.rl._policy.policy import DEFAULT_ACTION_STD, Policy
 from roving.rl._policy.spaces import Actions, BinnedActions, BoxActions, Discrete, plain_actions
 from roving.rl._policy.team import RANDOM, Member, Script
@@ -126,6 +126,8 @@ class Player(ABC):
 
     state_size = 0
     """The numbers that it keeps for each agent in `InPlay.states`."""
+    architecture: Architecture | None = None
+    """That of its network, which says how it reads observations."""
 
     @abstractmethod
     def act(self, play: InPlay, games: Array, agents: Array, noise: Array) -> Array:
@@ -151,7 +153,8 @@ class NetworkPlayer(Player):
         products: str = "rows",
         first_game: int = 0,
     ) -> None:
-        architecture, self._std, self._first_game = policy.architecture, std, first_game
+        self.architecture = architecture = policy.architecture
+        self._std, self._first_game = std, first_game
         self.state_size, self._size = architecture.state_size, architecture.observations.size
         backends = {"rows": BY_ROWS, "any": NUMPY, "blocks": NUMPY._replace(dot=self._dot)}
         self._layers = Layers(architecture, backends[products])

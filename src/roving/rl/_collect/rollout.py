@@ -15,14 +15,13 @@ A batched simulator may also spend rows between two episodes, and those are not 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from roving.rl._collect.evaluator import Episode, EpisodeSpec
+from roving.rl._collect.evaluator import Episode
 from roving.rl._math.arrays import Array, Vector
 from roving.rl._policy import distributions
-from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import Actions
 
 
@@ -137,26 +136,6 @@ class RolloutSpec(NamedTuple):
     def is_synchronous(self) -> bool:
         """Whether actors wait. A rollout then must not depend on how workers share its columns."""
         return self.queue_size is None
-
-
-class RolloutSource(Protocol):
-    """Where a learner's rollouts come from: actors on a pool, or a server's clients."""
-
-    @property
-    def workers(self) -> int: ...
-
-    @property
-    def queue_depth(self) -> int:
-        """How many rollouts are waiting."""
-
-    def publish(self, parameters: Parameters) -> None:
-        """Act with these from now on."""
-
-    def take(self) -> Rollout:
-        """Wait for the next rollout, of the shape that the `RolloutSpec` gives."""
-
-    def play(self, policy: Policy, specs: Sequence[EpisodeSpec]) -> list[Episode]:
-        """Return episodes to evaluate `policy` by."""
 
 
 def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:

@@ -11,7 +11,8 @@ vector.py        such a simulator as a `BatchEnv`
 agents.py        what is known of an environment's several agents
 games.py         the `BatchEnv` of several agents
 pettingzoo.py    its implementation for PettingZoo, whose rules and wrappers have their own files
-fast_games.py    choosing its fast path: boards.py for two board games, particles.py for mpe2
+boards.py        the fast path of its tic-tac-toe and Connect Four
+particles.py     the fast path of two of mpe2's tasks
 sample.py        an environment's first observations, and the space that suits them
 errors.py        the words for the failures of the user's code
 fingerprint.py   whether an environment is still the one that a run was made with

@@ -1,6 +1,7 @@
 """Describe a PettingZoo environment, and refuse one that breaks PettingZoo's rules.
 
-Both come from a few short episodes of seeded random play, so they are the same each time.
+Both come from a few short episodes of seeded random play, so they are the same each time. Such play
+also checks a fast path, where the environment has one, against the environment itself.
 """
 
 import random
@@ -14,19 +15,22 @@ import numpy as np
 
 from roving import UsageError
 from roving.rl._envs.agents import Agents
+from roving.rl._envs.batch import wrapped_by
+from roving.rl._envs.boards import boards_for
 from roving.rl._envs.environment import (
     Environment,
     EnvSource,
     actions_of,
+    class_name,
     has_pixels,
     is_image,
     keeping_random_state,
     observations_of,
     resolve,
 )
-from roving.rl._envs.fast_games import fast_form
 from roving.rl._envs.fingerprint import source_code
-from roving.rl._envs.games import IDLE, TURN, Games
+from roving.rl._envs.games import IDLE, TRUNCATED, TURN, Games
+from roving.rl._envs.particles import particles_for
 from roving.rl._envs.pettingzoo import BrokenRule, PettingZooGames, make_copies
 from roving.rl._envs.sample import Sample
 from roving.rl._envs.wrappers import is_a
@@ -41,6 +45,13 @@ _EPISODES, _MOST_STEPS, _SAMPLED_STEPS = 8, 600, 4
 _MOST_UNREWARDED_STEPS = 5000
 _RIVALS_CORRELATION = -0.8
 _ADVICE = "Mend it. The api_test and parallel_api_test of pettingzoo.test check such rules."
+_CHECKED_COPIES, _CHECKED_STEPS = 2, 50
+_USUAL_WRAPPERS = (
+    "pettingzoo.utils.conversions.aec_to_parallel_wrapper",
+    "pettingzoo.utils.wrappers.order_enforcing.OrderEnforcingWrapper",
+    "pettingzoo.utils.wrappers.assert_out_of_bounds.AssertOutOfBoundsWrapper",
+    "pettingzoo.utils.wrappers.terminate_illegal.TerminateIllegalWrapper",
+)
 
 
 def resolve_any(
@@ -68,7 +79,7 @@ def _describe(source: EnvSource, name: str, make: Callable[[], Any], env: Any) -
         with suppress(UsageError):  # It may need its wrappers, as for a space that they replace.
             bare = _tried(name, lambda: make().unwrapped, inner)
             agents = replace(agents, is_zero_sum=bare.is_zero_sum)
-    agents = replace(agents, fast=fast_form(env, make, agents))
+    agents = replace(agents, fast=_fast_form(env, make, agents))
     described = Environment(
         name=name,
         make=make,
@@ -243,3 +254,52 @@ def random_play(games: Games, seed: int, steps: int) -> Iterator[Any]:
             actions[0, agent, : action.size] = action
         status[:] = IDLE
         ending = games.step(actions, ()).get(0)
+
+
+def _fast_form(env: Any, make: Callable[[], Any], agents: Agents) -> Callable[[int], Games] | None:
+    """What makes many games like `env` on a fast path, if that gives the games that `make` does.
+
+    It goes by the exact classes, since a subclass or another wrapper may change anything.
+    """
+    while (kind := class_name(env)) in _USUAL_WRAPPERS:
+        env = wrapped_by(env)
+    try:
+        fast = boards_for(kind, agents) or particles_for(kind, env, agents)
+        if not fast or env.render_mode:
+            return None
+        with closing(make_copies(make, kind, agents, _CHECKED_COPIES)) as usual:
+            return fast if _go_alike(fast(_CHECKED_COPIES), usual) else None
+    except Exception:  # Another version may have other spaces or attributes.
+        return None
+
+
+def _go_alike(fast: Games, usual: Games) -> bool:
+    """Whether the same random moves give the same numbers in both."""
+    rng, pair, agents = np.random.default_rng(0), (fast, usual), fast.agents
+    moves, over = agents.actions[0].size, list(range(len(fast.status)))
+    for _ in range(_CHECKED_STEPS):
+        if seeds := {game: int(rng.integers(2**31)) for game in over}:
+            for games in pair:
+                games.status[over] = IDLE
+                games.reset(seeds)
+        if not _look_alike(fast, usual):
+            return False
+        odds = 1 + rng.random((*usual.status.shape, moves))
+        if isinstance(agents.observations[0], Masked):
+            odds *= usual.observations[..., -moves:]
+        actions = odds.argmax(axis=2)[..., None].astype(np.float64)
+        fast.status[:] = usual.status[:] = IDLE
+        ours, theirs = (games.step(actions, ()) for games in pair)
+        if ours != theirs or not _look_alike(fast, usual):
+            return False
+        over = list(theirs)
+    return True
+
+
+def _look_alike(fast: Games, usual: Games) -> bool:
+    is_read = np.isin(usual.status, (TURN, TRUNCATED))
+    return (
+        np.array_equal(fast.status, usual.status)
+        and np.array_equal(fast.observations[is_read], usual.observations[is_read])
+        and np.array_equal(fast.take_rewards(), usual.take_rewards())
+    )

@@ -10,7 +10,7 @@ import pytest
 
 from roving._errors import UsageError
 from roving._runs.record import Record
-from roving.rl._viz.plot import chart, draw, write_plot
+from roving.rl._viz.plot import chart, draw, plot
 
 
 @pytest.fixture(autouse=True)
@@ -107,24 +107,22 @@ def test_gaps_are_skipped_and_a_repeated_step_counts_once(caplog):
         (["own"], {}, "--metric. Choose from: a, b"),
         (["own"], {"metric": "a", "x": "b"}, "no line with both a and b"),
         (["runs/own/metrics.jsonl"], {}, "Name a run"),
-        (["hopper"], {"out": "plot.jpg"}, "ends in .png or .svg or .pdf"),
-        (["hopper"], {"out": "runs/own/metrics.jsonl/plot.png"}, "Could not write"),
+        (["hopper"], {"to": "plot.jpg"}, "ends in .png or .svg or .pdf"),
+        (["hopper"], {"to": "runs/own/metrics.jsonl/plot.png"}, "Could not write"),
     ],
 )
 def test_a_mistake_is_explained(names, options, message):
     trained("hopper", {1: 1})
     logged("own", [{"a": 1}, {"b": 2}])
     with pytest.raises(UsageError, match=message):
-        write_plot(
-            names, **{"out": "plot.png", "metric": None, "x": None, "title": None, **options}
-        )
+        plot(names, **{"to": "plot.png", **options})
     assert list(Path().iterdir()) == [Path("runs")]
 
 
 @pytest.mark.parametrize(("out", "start"), [("a.png", b"\x89PNG"), ("new/a.PDF", b"%PDF")])
 def test_the_ending_chooses_the_format(out, start):
     trained("hopper", {1: 1})
-    write_plot(["hopper"], out, metric=None, x=None, title=None)
+    plot(["hopper"], out)
     assert Path(out).read_bytes().startswith(start)
 
 

@@ -83,17 +83,18 @@ def evaluate(
     from roving.rl._league.matches import Match
 
     changes = dict(key_and_value("--set", text) for text in assignments or [])
-    how: dict[str, Any] = {"episodes": episodes, "seed": seed, "changes": changes}
-    how |= {"stochastic": stochastic, "anyway": anyway}
+    how: dict[str, Any] = {"episodes": episodes, "stochastic": stochastic, "anyway": anyway}
     with stray_output_to_stderr():
-        rival = how["rival"] = rival_for(run, against, opening_moves)
+        rival, display = rival_for(run, against, opening_moves), None
         if watch or video is not None:
-            from roving.rl._viz.showing import Video, evaluate_and_show
+            from roving.rl._viz.showing import Display, Video
 
             film = None if video is None else Video.parse(video, video_width, video_seconds)
-            saved, returns = evaluate_and_show(run, video=film, watch=watch, **how)
-        else:
-            saved, returns = evaluate_run(run, **how)
+            display = Display(run, rival, film, watch)
+        saved, returns = evaluate_run(run, seed=seed, changes=changes, rival=rival, **how)
+        if display:
+            count = returns.games if isinstance(returns, Match) else returns.episodes
+            display.show(saved, count, seed, stochastic)
     environment = saved.env_spec.environment
     facts: dict[str, Any] = {"environment": environment, "iteration": saved.iteration}
     if isinstance(returns, Match):
@@ -164,9 +165,10 @@ def plot(
     as_json: JsonFlag = False,
 ) -> None:
     """Draw learning curves, with a band over seeds."""
-    from roving.rl._viz.plot import write_plot
+    from roving.rl._viz import out_path, plot
 
-    path, chart = write_plot(runs, out, metric=metric, x=x, title=title)
+    path, chart = out_path("--to", out, plot.SUFFIXES), plot.chart(runs, metric, x)
+    plot.render(chart, title, path)
     curves = [
         {"environment": curve.environment or None, "label": curve.label, "runs": len(curve.seeds)}
         for curve in chart.curves

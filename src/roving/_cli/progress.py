@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import TYPE_CHECKING, Any
 
 from rich.columns import Columns
@@ -33,52 +33,44 @@ _BARS = "▁▂▃▄▅▆▇█"
 def progress(budget: "Budget", log: "TerminalLog | None") -> Iterator[Callable[[Row], None]]:
     """Give a function that shows a row of metrics. A `log` gets lines in place of the display."""
     console = Console(file=log.terminal) if log else Console(stderr=True)
-    if not sys.stderr.isatty() or console.is_dumb_terminal:
-        yield _Lines(say).show
-        return
     display = _Display(budget, draw_curve=console.encoding.startswith("utf"))
-    # Drawing takes CPU time from the workers, so it is done seldom.
-    with Live(display, console=console, refresh_per_second=2, redirect_stdout=False):
-        if not log:
-            yield display.show
-            return
-        lines = _Lines(lambda line: log.write(f"{line}\n"))
+    is_live, last_line = sys.stderr.isatty() and not console.is_dumb_terminal, -math.inf
 
-        def show(row: Row) -> None:
-            display.show(row)
-            lines.show(row)
+    def show(row: Row) -> None:
+        nonlocal last_line
+        display.show(row)
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            line = "  ".join(f"{name} {value}" for name, value in _figures(display.row))
+            if not is_live:
+                say(line)
+            elif log:
+                log.write(f"{line}\n")
 
-        with redirect_stderr(log.copying(sys.stderr)):  # The display has put its own there.
-            yield show
-
-
-class _Lines:
-    def __init__(self, write: Callable[[str], None]) -> None:
-        self._write = write
-        self._last_line = -math.inf
-        self._row: Row = {}
-
-    def show(self, row: Row) -> None:
-        self._row = {**self._row, **row}
-        if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            self._write("  ".join(f"{name} {value}" for name, value in _figures(self._row)))
+    with ExitStack() as stack:
+        if is_live:
+            # Drawing takes CPU time from the workers, so it is done seldom.
+            live = Live(display, console=console, refresh_per_second=2, redirect_stdout=False)
+            stack.enter_context(live)
+            if log:  # The display has put its own stream there.
+                stack.enter_context(redirect_stderr(log.copying(sys.stderr)))
+        yield show
 
 
 class _Display:
     def __init__(self, budget: "Budget", *, draw_curve: bool) -> None:
         self._budget = budget
         self._draw_curve = draw_curve
-        self._row: Row = {}
+        self.row: Row = {}
         self._curve: list[float] = []
 
     def show(self, row: Row) -> None:
         if (point := row.get("rating" if _is_self_play(row) else "return_mean")) is not None:
             self._curve.append(point)
-        self._row = {**self._row, **row}
+        self.row = {**self.row, **row}
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        if not (row := self._row):
+        if not (row := self.row):
             return
         figures = [
             Text.assemble((name, "dim"), "\n", (value, "bold")) for name, value in _figures(row)

@@ -87,7 +87,8 @@ __all__ = [
 _get, __dir__ = _lazy.attributes(
     __name__,
     {
-        "roving.rl._algorithms.evolution": "EvolutionAlgorithm EvolutionSettings",
+        "roving.rl._algorithms.evolution": "EvolutionAlgorithm",
+        "roving.rl._algorithms.evolution_search": "EvolutionSettings",
         "roving.rl._algorithms.extra_loss": "LossBatch",
         "roving.rl._algorithms.gradient": "GradientAlgorithm GradientSettings LearnerState",
         "roving.rl._algorithms.jax_model": "TrainState UpdateInputs",

@@ -98,12 +98,6 @@ def load_saved(run: str | os.PathLike[str], name: str | None = None) -> SavedPol
     return saved._replace(policy=saved.policy[name])
 
 
-def load_one(run: str | os.PathLike[str]) -> SavedPolicy:
-    """`load_saved`, for a caller that takes a single policy."""
-    saved = load_saved(run)
-    return saved._replace(policy=saved.policy.only()) if isinstance(saved.policy, Team) else saved
-
-
 def _read_saved(run: str | os.PathLike[str]) -> SavedPolicy:
     path = find_run(run)
     if path.suffix != ".safetensors" and zipfile.is_zipfile(path):

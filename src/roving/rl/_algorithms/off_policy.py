@@ -188,18 +188,16 @@ class OffPolicy(GradientAlgorithm[S]):
 
     def _restore(self, rollouts: Steps, numbers: range, stop: int, priorities: Array) -> None:
         """Put back a segment's rollouts. It ends with `numbers`, and `priorities` with `stop`."""
-        for index, number in enumerate(numbers[-len(rollouts.valid) :]):
-            steps = Steps(*(part[index] for part in rollouts))
-            replay = self._replay or self._new_replay(steps)
-            if number < stop - replay.capacity:
-                continue
-            own = np.float32(1)
-            if (
-                self.priority_exponent
-                and priorities is not None
-                and stop - number <= len(priorities)
-            ):
-                # An update that diverged has left priorities that are not numbers.
-                own = np.nan_to_num(priorities[number - stop], nan=1, posinf=1)
-            replay.count = number
-            replay.add(steps, targets_of(self.settings, steps), own)
+        replay = self._replay or self._new_replay(Steps(*(part[0] for part in rollouts)))
+        later = stop - numbers.stop
+        if (count := min(len(rollouts.valid), replay.capacity - later)) <= 0:
+            return
+        rollouts = Steps(*(part[-count:] for part in rollouts))
+        own = np.ones(rollouts.valid.shape, np.float32)
+        if self.priority_exponent and priorities is not None:
+            known = priorities[: max(len(priorities) - later, 0)][-count:]
+            # An update that diverged has left priorities that are not numbers.
+            own[count - len(known) :] = np.nan_to_num(known, nan=1, posinf=1)
+        targets = targets_of(self.settings, Steps(*(part.swapaxes(0, 1) for part in rollouts)))
+        replay.count = numbers.stop - count
+        replay.add(rollouts, NSteps(*(part.swapaxes(0, 1) for part in targets)), own)

@@ -90,14 +90,20 @@ class Replay:
         return all(new.shape == old.shape[1:] and new.dtype == old.dtype for new, old in pairs)
 
     def add(self, steps: Steps, targets: NSteps, priorities: Array = 1.0) -> None:
-        """Store a rollout in place of the oldest. `priorities` have the shape (T, N)."""
+        """Store a rollout in place of the oldest, or several that are stacked along a first axis.
+
+        `priorities` have the shape of `steps.valid`.
+        """
+        rollout_size = self._ring.valid[0].size
+        count = steps.valid.size // rollout_size
+        places = np.arange(self.count, self.count + count) % self.capacity
         # Counted first, so that the oldest is never saved half overwritten.
-        place, self.count, self._added = self.count % self.capacity, self.count + 1, self._added + 1
-        self.size += int(steps.valid.sum()) - int(self._ring.valid[place].sum())
+        self.count, self._added = self.count + count, self._added + count
+        self.size += int(steps.valid.sum()) - int(self._ring.valid[places].sum())
         for ring, part in zip((*self._ring, *self._targets), (*steps, *targets), strict=True):
-            ring[place] = part
-        slots = place * steps.valid.size + np.arange(steps.valid.size)
-        self._tree.set(slots, (priorities * steps.valid).ravel())
+            ring[places] = part
+        slots = places[:, None] * rollout_size + np.arange(rollout_size)
+        self._tree.set(slots.ravel(), (priorities * steps.valid).ravel())
 
     def draw(
         self, rng: np.random.Generator, shape: tuple[int, int], importance_exponent: float = 0

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import urlsplit
 
 from roving.rl._settings import SinkName
@@ -22,20 +22,6 @@ from roving.runs import Record
 notices = logging.getLogger("roving.rl")
 
 _PATIENCE_SECONDS = 60.0
-
-
-class Sink(Protocol):
-    """A dashboard that takes a run's metrics."""
-
-    def erase(self) -> None:
-        """Remove what earlier attempts wrote in the run's folder."""
-
-    def open(self, record: Record, seconds: float) -> None:
-        """Begin a new copy of the metrics. `seconds` is how long the run has trained so far."""
-
-    def write(self, steps: int, numbers: dict[str, float]) -> None: ...
-
-    def close(self, *, failed: bool) -> None: ...
 
 
 class TensorBoardSink:
@@ -65,9 +51,9 @@ class TensorBoardSink:
         # This makes a TensorBoard that is already running forget the earlier attempt's points.
         self._append(0.0, step=0, session_log={"status": SessionLog.START})
 
-    def write(self, steps: int, numbers: dict[str, float]) -> None:
+    def write(self, numbers: dict[str, float]) -> None:
         values = [{"tag": k, "simple_value": v} for k, v in numbers.items() if k != "steps"]
-        self._append(numbers["seconds"], step=steps, summary={"value": values})
+        self._append(numbers["seconds"], step=numbers["steps"], summary={"value": values})
 
     def close(self, *, failed: bool) -> None:
         if self._writer:
@@ -118,7 +104,7 @@ class WandbSink:
         )
         self._run.define_metric("*", step_metric="steps")
 
-    def write(self, steps: int, numbers: dict[str, float]) -> None:
+    def write(self, numbers: dict[str, float]) -> None:
         self._run.log(numbers)
 
     def close(self, *, failed: bool) -> None:
@@ -140,6 +126,8 @@ def would_ask_for_login(settings: Any) -> bool:
     return not {server.netloc, server.hostname} & logins.hosts.keys()
 
 
+# `erase` removes what earlier attempts wrote, and `open` is told how long the run has trained.
+Sink = TensorBoardSink | WandbSink
 _SINKS: dict[str, Callable[[Path], Sink]] = {"tensorboard": TensorBoardSink, "wandb": WandbSink}
 
 
@@ -172,7 +160,7 @@ def open_sinks(
         numbers = {key: value for key, value in row.items() if isinstance(value, int | float)}
         for name, sink in list(working.items()):
             with dropping_on_failure(name):
-                sink.write(row["steps"], numbers)
+                sink.write(numbers)
 
     if not history:
         # A run that was replaced must not live on in a sink that is no longer asked for.

@@ -4,7 +4,6 @@ The graph restates `_policy.layers` and `_policy.spaces` in ONNX's operators. It
 once onnxruntime has been seen to act as the policy does.
 """
 
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +28,6 @@ from roving.rl._policy.spaces import (
     BoxObservations,
     Composite,
     Discrete,
-    Image,
     Masked,
     MultiBinary,
     MultiDiscrete,
@@ -43,12 +41,19 @@ from roving.rl._policy.spaces import (
     seen,
     spans,
 )
-from roving.rl._policy_files import SavedPolicy, load_one
+from roving.rl._policy_files import SavedPolicy, load_saved, policy_for
 from roving.rl._viz import out_path
-from roving.runs import replacing
+from roving.runs import notice, replacing
 
-STATE, NEXT_STATE = "memory", "next_memory"
+Leaf = BoxObservations | Discrete | MultiDiscrete
 
+OUTPUT, STATE, NEXT_STATE = "action", "memory", "next_memory"
+CHECKED_OBSERVATIONS = 256
+_TOLERANCE = 1e-3
+# Sums in another order can break a near tie between two choices the other way.
+_TIES_ALLOWED = 2
+# Old enough for the runtimes of 2022. Left alone, onnx writes versions that none can read yet.
+_OPSET, _IR_VERSION = 17, 8
 _ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
     "tanh": ("Tanh", {}),
     "relu": ("Relu", {}),
@@ -157,20 +162,6 @@ def _lstm(graph: Graph, x: str, size: int, weights: Weights) -> str:
     return output
 
 
-OUTPUT = "action"
-
-# Old enough for the runtimes of 2022. Left alone, onnx writes versions that none can read yet.
-_OPSET, _IR_VERSION = 17, 8
-
-Leaf = BoxObservations | Discrete | MultiDiscrete
-
-_INPUT_TYPES: dict[type, str] = {
-    BoxObservations: "float32",
-    Image: "float32",
-    ShiftedObservations: "float64",
-}
-
-
 class Port(NamedTuple):
     """An input or output of the model. Its shape is that of one member of the batch."""
 
@@ -185,7 +176,8 @@ def inputs_of(space: Observations) -> list[tuple[Port, Leaf]]:
     for name, leaf in _leaves(space, "observation"):
         while name in found:  # A key may have a dot in it.
             name += "_"
-        dtype = _INPUT_TYPES.get(type(leaf), "int64")
+        dtype = "float32" if isinstance(leaf, BoxObservations) else "int64"
+        dtype = "float64" if isinstance(leaf, ShiftedObservations) else dtype
         found[name] = Port(name, dtype, leaf.shape), leaf
     return list(found.values())
 
@@ -201,16 +193,15 @@ def output_of(space: Actions) -> Port:
     return Port(OUTPUT, space.dtype, space.shape)
 
 
-def mask_port(policy: Policy) -> Port | None:
-    """The input for the action mask, if the policy was trained with one."""
-    space = policy.architecture.observations
-    return Port(MASK_KEY, "bool", (space.mask_size,)) if isinstance(space, Masked) else None
-
-
-def state_port(policy: Policy) -> Port | None:
-    """The input for the recurrent state, if the policy has an LSTM."""
-    size = policy.architecture.state_size
-    return Port(STATE, "float32", (size,)) if size else None
+def all_inputs(architecture: Architecture) -> list[Port]:
+    """The inputs for the observation, and then any for an action mask and an LSTM's state."""
+    space = architecture.observations
+    ports = [port for port, _ in inputs_of(space)]
+    if isinstance(space, Masked):
+        ports.append(Port(MASK_KEY, "bool", (space.mask_size,)))
+    if architecture.state_size:
+        ports.append(Port(STATE, "float32", (architecture.state_size,)))
+    return ports
 
 
 def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
@@ -236,12 +227,10 @@ def to_onnx(policy: Policy, facts: dict[str, str]) -> bytes:
     x = _decode(graph, x, architecture.actions)
     graph.name(graph.cast(graph.reshape(x, output.shape), output.dtype), OUTPUT)
 
-    ports = [_describe(port) for port, _ in inputs], [_describe(output)]
-    if mask := mask_port(policy):
-        ports[0].append(_describe(mask))
-    if state := state_port(policy):
-        ports[0].append(_describe(state))
-        ports[1].append(_describe(state._replace(name=NEXT_STATE)))
+    outputs = [output]
+    if architecture.state_size:
+        outputs.append(Port(NEXT_STATE, "float32", (architecture.state_size,)))
+    ports = list(map(_describe, all_inputs(architecture))), list(map(_describe, outputs))
     model = helper.make_model(
         helper.make_graph(graph.nodes, "policy", *ports, graph.constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
@@ -326,14 +315,6 @@ def _describe(port: Port) -> Any:
     return helper.make_tensor_value_info(port.name, dtype, ["batch", *port.shape])
 
 
-notices = logging.getLogger("roving.rl")
-
-CHECKED_OBSERVATIONS = 256
-_TOLERANCE = 1e-3
-# Sums in another order can break a near tie between two choices the other way.
-_TIES_ALLOWED = 2
-
-
 class Export(NamedTuple):
     path: Path
     saved: SavedPolicy
@@ -344,18 +325,16 @@ class Export(NamedTuple):
 def write_model(run: str, out: str) -> Export:
     """Export a run's best policy to the file `out`."""
     path = out_path("--to", out, (".onnx",))
-    saved = load_one(run)
+    saved = load_saved(run)
+    policy = policy_for(saved.policy, agent=None)
     facts = {"environment": saved.env_spec.environment, "iteration": str(saved.iteration)}
-    model = to_onnx(saved.policy, facts)
-    check(model, saved.policy)
+    check(model := to_onnx(policy, facts), policy)
     with replacing(path) as partial:
         partial.write_bytes(model)
     if saved.env_spec.wrappers:
-        notices.warning("The run's wrappers are not in the model. Put them around its environment.")
-    architecture = saved.policy.architecture
-    inputs = [port for port, _ in inputs_of(architecture.observations)]
-    inputs += filter(None, [mask_port(saved.policy), state_port(saved.policy)])
-    return Export(path, saved, inputs, output_of(architecture.actions))
+        notice("The run's wrappers are not in the model. Put them around its environment.")
+    architecture = policy.architecture
+    return Export(path, saved, all_inputs(architecture), output_of(architecture.actions))
 
 
 def check(model: bytes, policy: Policy) -> None:
@@ -377,8 +356,8 @@ def check(model: bytes, policy: Policy) -> None:
     states = np.zeros((CHECKED_OBSERVATIONS, policy.architecture.state_size), np.float32)
     decode = decoder(policy.architecture.actions)
     expected = np.array([decode(row) for row in policy.forward(rows, states)[0]], np.float64)
-    if state := state_port(policy):
-        feed[state.name] = states
+    if states.size:
+        feed[STATE] = states
 
     options = onnxruntime.SessionOptions()
     # By default it pins a thread to each core, and complains where it may not, as in a job.

@@ -38,6 +38,8 @@ notices = logging.getLogger("roving.rl")
 LINE = "line"
 """The x axis of runs that logged no count of their own: the line's number in `metrics.jsonl`."""
 
+SUFFIXES = ".png", ".svg", ".pdf"
+
 _METRICS = "metrics.jsonl"
 _USUAL_X = "steps", "step", "iteration", "epoch", LINE
 _USUAL_METRICS = "eval_return_mean", "return_mean", "fitness"
@@ -307,30 +309,26 @@ def plot(
     names = [os.fspath(run if isinstance(run, str | os.PathLike) else run.path) for run in several]
     if not names:
         raise UsageError("There is nothing to plot. Give at least one run.")
-    if to is None:
-        found = chart(names, metric, x)
-    else:
-        _, found = write_plot(names, os.fspath(to), metric=metric, x=x, title=title)
-    with style.context(["default", _STYLE]):
-        return draw(found, title)
+    path = None if to is None else out_path("to", os.fspath(to), SUFFIXES)
+    return render(chart(names, metric, x), title, path)
 
 
-def write_plot(
-    runs: Sequence[str], out: str, *, metric: str | None, x: str | None, title: str | None
-) -> tuple[Path, Chart]:
-    path = out_path("--to", out, (".png", ".svg", ".pdf"))
-    found = chart(runs, metric, x)
+def render(found: Chart, title: str | None, path: Path | None) -> Figure:
+    """Draw a chart in Roving's style, and write it to `path` if there is one."""
     with (
         style.context(["default", _STYLE]),
         warnings.catch_warnings(record=True, action="always") as complaints,
-        replacing(path) as partial,
     ):
-        # A legend beside the axes makes the image grow, and never squeezes them.
-        draw(found, title).savefig(partial, dpi=150, bbox_inches="tight", pad_inches=0.15)
+        figure = draw(found, title)
+        if path is None:
+            return figure
+        with replacing(path) as partial:
+            # A legend beside the axes makes the image grow, and never squeezes them.
+            figure.savefig(partial, dpi=150, bbox_inches="tight", pad_inches=0.15)
     is_drawn_here = path.suffix.lower() != ".svg"
     if is_drawn_here and any("Glyph" in str(each.message) for each in complaints):
         notices.warning("The font lacks some letters of the labels. An .svg file would keep them.")
-    return path, found
+    return figure
 
 
 def draw(found: Chart, title: str | None) -> Figure:

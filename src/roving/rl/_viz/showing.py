@@ -9,7 +9,7 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -22,16 +22,15 @@ from threadpoolctl import threadpool_limits
 
 from roving import RovingError, UsageError
 from roving._messages import describe_exit
-from roving.rl._collect.evaluation import Returns, report_seeds
+from roving.rl._collect.evaluation import report_seeds
 from roving.rl._collect.evaluator import Episode, Evaluator
 from roving.rl._collect.games_evaluator import GamesEvaluator
 from roving.rl._envs.environment import Env, Environment, build
 from roving.rl._envs.errors import summarise
 from roving.rl._envs.pettingzoo_rules import resolve_any
-from roving.rl._evaluate import evaluate_run
 from roving.rl._extra import MissingExtra, require_extra
 from roving.rl._league.against import Rival
-from roving.rl._league.matches import Match, Rules
+from roving.rl._league.matches import Rules
 from roving.rl._policy.team import member_for
 from roving.rl._policy_files import SavedPolicy, load_saved
 from roving.rl._settings import EnvSpec, Seed
@@ -45,6 +44,7 @@ if TYPE_CHECKING:
 
 _GL_VARIABLE = "MUJOCO_GL"
 _GL_PACKAGES = {"egl": "libegl1 libgl1-mesa-dri", "osmesa": "libosmesa6", "glfw": "libgl1"}
+_GL_OFF = "", "disable", "disabled", "off", "0"
 _GL_PROBE_SECONDS = 60
 _GL_PROBE = """
 import sys
@@ -272,49 +272,33 @@ class Video(NamedTuple):
         return video
 
 
-def evaluate_and_show(
-    run: str,
-    *,
-    episodes: object,
-    stochastic: bool,
-    video: Video | None,
-    watch: bool,
-    anyway: bool = False,
-    seed: object = 0,
-    changes: Mapping[str, str] | None = None,
-    rival: Rival | None = None,
-) -> tuple[SavedPolicy, Returns | Match]:
-    """Evaluate a run's best policy, then record it or show it in a window."""
-    if rival and rival.member is None:
-        raise UsageError(
-            "A game against a person is shown at the terminal. Drop --video and --watch."
-        )
-    env_spec = load_saved(run).env_spec
-    window = _ready_pygame(env_spec.environment, watch)
-    may_be_mujoco = not env_spec.from_function and _may_be_mujoco(env_spec.environment)
-    no_gl = choose_gl() if may_be_mujoco else None
-    # With any other wrong value, MuJoCo cannot even be imported.
-    if no_gl and os.environ.get("MUJOCO_GL", "") not in ("", "disable", "disabled", "off", "0"):
-        raise RovingError(no_gl)
-    saved, returns = evaluate_run(
-        run,
-        episodes=episodes,
-        stochastic=stochastic,
-        anyway=anyway,
-        seed=seed,
-        changes=changes,
-        rival=rival,
-    )
-    count = returns.games if isinstance(returns, Match) else returns.episodes
-    seeds, camera = report_seeds(count, parse("seed", seed, Seed)), Camera(saved, rival)
-    if no_gl and camera.is_mujoco:
-        raise RovingError(no_gl)
-    if video:
-        _record(camera, seeds if video.seconds else seeds[:1], stochastic, video)
-    if window:
-        with closing(window):
-            _watch(camera, seeds, stochastic, window)
-    return saved, returns
+class Display:
+    """A video or a window, or both. Make it before the run is played, which may import MuJoCo."""
+
+    def __init__(self, run: str, rival: Rival | None, video: Video | None, watch: bool) -> None:
+        if rival and rival.member is None:
+            raise UsageError(
+                "A game against a person is shown at the terminal. Drop --video and --watch."
+            )
+        env_spec, self._rival, self._video = load_saved(run).env_spec, rival, video
+        self._window = _ready_pygame(env_spec.environment, watch)
+        may_be_mujoco = not env_spec.from_function and _may_be_mujoco(env_spec.environment)
+        self._no_gl = choose_gl() if may_be_mujoco else None
+        # With any other wrong value, MuJoCo cannot even be imported.
+        if self._no_gl and os.environ.get(_GL_VARIABLE, "") not in _GL_OFF:
+            raise RovingError(self._no_gl)
+
+    def show(self, saved: SavedPolicy, episodes: int, seed: object, stochastic: bool) -> None:
+        """Play again the episodes that were measured."""
+        seeds = report_seeds(episodes, parse("seed", seed, Seed))
+        camera = Camera(saved, self._rival)
+        if self._no_gl and camera.is_mujoco:
+            raise RovingError(self._no_gl)
+        if video := self._video:
+            _record(camera, seeds if video.seconds else seeds[:1], stochastic, video)
+        if self._window:
+            with closing(self._window):
+                _watch(camera, seeds, stochastic, self._window)
 
 
 def _ready_pygame(title: str, watch: bool) -> "Window | None":

@@ -23,17 +23,17 @@ Example:
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from roving._errors import RovingError, UsageError, unknown
 from roving._messages import notice
-from roving._runner import disk
-from roving._runs.checkpoints import Checkpoint, newest_good
+from roving._runner import disk, paths
+from roving._runs.checkpoints import Checkpoint, Damaged, newest_good
 from roving._runs.checkpoints import paths as checkpoint_paths
 from roving._runs.checkpoints import read as read_checkpoint
-from roving._runs.files import RUNS, as_path, find, folder_for, matching, safe_name
-from roving._runs.folder import RunFolder, read_best
+from roving._runs.files import RUNS, as_path, find, folder_for, matching, notices, safe_name
+from roving._runs.folder import BEST, RunFolder
 from roving._runs.record import Record, read_metrics, read_record
 from roving._runs.signals import DeferredSignals, Interrupted
 
@@ -124,7 +124,12 @@ def best_checkpoint(folder: Path) -> Checkpoint | None:
     Raises:
         UsageError: All of them are damaged, or they are from a newer release.
     """
-    return read_best(folder) or newest_checkpoint(folder)
+    if os.path.exists(folder / BEST):
+        try:
+            return read_checkpoint(folder / BEST)
+        except Damaged as damaged:
+            notices.warning("%s Falling back to the last good checkpoint.", damaged.evidence)
+    return newest_checkpoint(folder)
 
 
 def newest_checkpoint(folder: Path) -> Checkpoint | None:
@@ -167,8 +172,7 @@ def replacing(path: Path) -> Iterator[Path]:
             raise RovingError(_refusal(path, error, advice)) from error
     finally:
         if not is_only_copy:
-            with suppress(OSError):
-                partial.unlink()
+            paths.discard(str(partial))
 
 
 def _refusal(path: Path, error: OSError, advice: str) -> str:

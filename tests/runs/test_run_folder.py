@@ -20,7 +20,7 @@ from roving._runner import disk, exec_helper
 from roving._runs import checkpoints
 from roving._runs.checkpoints import Checkpoint
 from roving._runs.files import find
-from roving._runs.folder import RunFolder, read_best
+from roving._runs.folder import RunFolder
 from roving._runs.record import MetricsWriter, Record
 from roving._runs.signals import DeferredSignals, Interrupted
 
@@ -286,7 +286,10 @@ def test_what_could_not_be_renamed_is_kept_and_resuming_restores_it(run, name, m
     ):
         folder.save_best(best)
     with RunFolder(run, record()) as folder:
-        assert (len(folder.metrics()), read_best(run).facts) == (3, best.facts)
+        assert (len(folder.metrics()), checkpoints.read(run / "best.safetensors").facts) == (
+            3,
+            best.facts,
+        )
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

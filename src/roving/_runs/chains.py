@@ -4,7 +4,6 @@ On one machine a follower finds whatever its predecessors wrote. A job that work
 the same: its code is frozen when it is submitted, and its data is packed when its turn comes.
 """
 
-import contextlib
 import os
 import time
 from collections.abc import Collection, Iterable, Sequence
@@ -16,6 +15,7 @@ from roving._bundle import bundle, merging
 from roving._bundle.snapshot import PAST_THE_LIMIT, Snapshot
 from roving._errors import RovingError, UsageError
 from roving._messages import counted, describe_size, inform, notice
+from roving._runner.paths import size_and_time
 from roving._runner.predecessors import why_cancelled
 from roving._runs import index, lookup, outputs, sweep_controllers, sweep_record
 from roving._runs.checkpoints import is_segment
@@ -301,11 +301,7 @@ def _files_of(entry: Entry, of_replay: bool) -> dict[str, str]:
 
 
 def _size_of(paths: Iterable[str]) -> int:
-    size = 0
-    for path in paths:
-        with contextlib.suppress(OSError):
-            size += os.path.getsize(path)
-    return size
+    return sum(facts[0] for facts in map(size_and_time, paths) if facts)
 
 
 def _too_large(what: str, megabytes: int) -> UsageError:

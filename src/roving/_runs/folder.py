@@ -50,17 +50,6 @@ _OWN_FILES = {
 }
 
 
-def read_best(folder: Path) -> Checkpoint | None:
-    """Read the checkpoint of a run's best policy, or return None if it is missing or damaged."""
-    if not os.path.exists(folder / BEST):
-        return None
-    try:
-        return checkpoints.read(folder / BEST)
-    except checkpoints.Damaged as damaged:
-        notices.warning("%s Falling back to the last good checkpoint.", damaged.evidence)
-        return None
-
-
 class RunFolder:
     """One attempt at a run. Opening it takes the lease and rewinds to the last good checkpoint.
 

@@ -4,9 +4,7 @@ An engine that queues does the waiting itself. Failing that, a follower is left 
 its predecessors' cluster, and failing that with a waiter on this machine.
 """
 
-import copy
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -81,10 +79,8 @@ class ArraySubmission(Submission):
         return earlier
 
     def _member(self, command: list[str], number: int) -> Unsent:
-        member, name = copy.copy(self), self.drivers.valid_name(f"{self.name}-{number}")
-        entry = self._place(name, os.urandom(4).hex(), self._wanted / str(number))
-        local = os.path.join(self.entry.local, str(number))
-        member.entry = replace(entry, local=local, packed=time.time(), array=self.name)
+        name = self.drivers.valid_name(f"{self.name}-{number}")
+        member = self._copy_for(name, str(number), array=self.name)
         member.variables = {**self.variables, ITEM: str(number)}
         own = call.FILE, call.ITEM_FILE.format(number)
         member._files = {key: self._files[key] for key in own if key in self._files}

@@ -5,6 +5,7 @@ may be all that is left of a run, so it can be resumed from at every moment, and
 same name never overwrites it.
 """
 
+import functools
 import os
 import re
 import signal
@@ -13,13 +14,13 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from roving._errors import MissingExtra, UsageError, require_extra
 from roving._messages import say
 from roving._runner import disk
+from roving._runner.paths import size_and_time
 from roving._runs import checkpoints
 from roving._runs.checkpoints import is_segment
 from roving._runs.files import write_whole
@@ -179,12 +180,9 @@ class Mirror:
 
     def _files(self) -> Iterator[tuple[str, list[int]]]:
         for path in (path for pattern in _MIRRORED for path in sorted(self._folder.glob(pattern))):
-            try:
-                found = path.stat()
-            except FileNotFoundError:
-                continue
-            if path.is_file() and not path.name.startswith("."):
-                yield path.relative_to(self._folder).as_posix(), [found.st_size, found.st_mtime_ns]
+            version = size_and_time(str(path))
+            if version and path.is_file() and not path.name.startswith("."):
+                yield path.relative_to(self._folder).as_posix(), version
 
     def _put(self, name: str) -> bool:
         """Copy one file. Returns False if the run has deleted it meanwhile."""
@@ -200,11 +198,10 @@ class Mirror:
         target = f"{self._root}/{name}"
         # An object store shows a file only once it is whole. A folder does not.
         partial = f"{self._root}/.roving-partial" if self._is_folder else target
-        send: Any = (
-            (lambda: self._store.put_file(str(source), partial))
-            if isinstance(source, Path)
-            else (lambda: self._store.pipe_file(partial, source))
-        )
+        if isinstance(source, Path):
+            send = functools.partial(self._store.put_file, str(source), partial)
+        else:
+            send = functools.partial(self._store.pipe_file, partial, source)
         # Asking S3 for a folder asks about the bucket, which a key for one prefix may not do.
         if not self._store.async_impl:
             self._make_parent_of(target)

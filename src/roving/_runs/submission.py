@@ -5,6 +5,7 @@ describes the job, and `launching` submits it and records it in the index.
 """
 
 import contextlib
+import copy
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -41,7 +42,7 @@ from roving.backends._local.drivers import LocalDrivers
 _LATEST_ASKED_ABOUT = 8
 
 
-def choose_name(settings: Settings, drivers: DriverJobs, default: str) -> str:
+def _choose_name(settings: Settings, drivers: DriverJobs, default: str) -> str:
     """Return the run's name: the one that was given, or a valid one made from `default`."""
     if not (name := settings.name):
         wanted = Path(settings.out).absolute().name if settings.out else default
@@ -96,9 +97,10 @@ class Submission:
             self.change_settings(requeue=self.drivers.default_requeue or -1)
         run_id = os.urandom(4).hex()
         default = stem if resumes else self._default_name(stem, run_id)
-        name = choose_name(settings, self.drivers, default)
-        self._wanted = Path(os.path.expanduser(settings.out or RUNS / name))
-        self.entry = replace(self._place(name, run_id, self._wanted), is_training=resumes)
+        name = _choose_name(settings, self.drivers, default)
+        self.out = Path(os.path.expanduser(settings.out or RUNS / name))
+        """Its folder, as the setting `out` would name it."""
+        self.entry = replace(self._place(name, run_id, self.out), is_training=resumes)
         validation.refuse_odd_path(self.entry.local, self.entry.folder)
         self._refuse_taken_name()
         self.predecessors = [
@@ -160,14 +162,17 @@ class Submission:
     def name(self) -> str:
         return self.entry.name
 
-    @property
-    def out(self) -> Path:
-        """Its folder, as the setting `out` would name it."""
-        return self._wanted
-
     def python(self, module: str, *arguments: str) -> list[str]:
         """Return the command that runs a module in the job."""
         return [self.drivers.python, "-m", module, *arguments]
+
+    def _copy_for(self, name: str, subfolder: str, **facts: Any) -> Self:
+        """Return the submission of one of its many runs, which shares its code and its image."""
+        member = copy.copy(self)
+        entry = self._place(name, os.urandom(4).hex(), self.out / subfolder)
+        local = os.path.join(self.entry.local, subfolder)
+        member.entry = replace(entry, local=local, packed=time.time(), **facts)
+        return member
 
     def is_given(self, path: str) -> bool:
         """Whether a path is in a predecessor's run folder, which the job gets in any case."""

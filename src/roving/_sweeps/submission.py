@@ -1,9 +1,7 @@
 """The submission that all of a sweep's runs are copies of."""
 
-import copy
 import json
 import os
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -83,11 +81,9 @@ class SweepSubmission(Submission):
 
     def member(self, name: str, point: points.Point) -> Self:
         """Return the submission of the run for one point."""
-        member, folder = copy.copy(self), points.folder_of(point)
-        entry = self._place(name, os.urandom(4).hex(), self._wanted / folder)
-        local = os.path.join(self.entry.local, folder)
-        home = local if entry.works_in_copy else ""  # Each run keeps its files apart.
-        member.entry = replace(entry, local=local, home=home, packed=time.time(), sweep=self.name)
+        member = self._copy_for(name, points.folder_of(point), sweep=self.name)
+        if member.entry.works_in_copy:  # Each run keeps its files apart.
+            member.entry = replace(member.entry, home=member.entry.local)
         member.variables = {key: points.fill(text, point) for key, text in self.variables.items()}
         member.variables[POINT] = json.dumps(point)
         return member

@@ -179,7 +179,9 @@ class Watcher:
             if name in present:
                 is_gone = stat.S_ISDIR(before.st_mode) != stat.S_ISDIR(present[name].st_mode)
             else:  # It may only be out of sight, as in a folder that has become a cache.
-                is_gone = os.path.dirname(name) in deleted or _is_missing(f"{self.folder}/{name}")
+                path = os.path.join(self.folder, name)
+                is_missing = not (os.path.lexists(path) or is_hidden(path))
+                is_gone = is_missing or os.path.dirname(name) in deleted
             if is_gone:
                 deleted[name] = self._digests.get(name, "")
         return deleted
@@ -207,14 +209,6 @@ def is_hidden(path: str) -> bool:
 def check_readable(folder: str) -> None:
     """Raise for a folder that `walk` would take for an empty one."""
     os.scandir(os.path.join(folder, ".")).close()
-
-
-def _is_missing(path: str) -> bool:
-    try:
-        os.lstat(path)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return False
 
 
 class Stash:

@@ -3,7 +3,8 @@
 The job has a copy of the working folder, and a run folder of its own. A thread sends what changes
 in them: each second, in case the job is lost, and whenever its owner is about to pass on a message
 that could tell of a new file. inotify says where to look, so a job that writes nothing is not
-slowed. It sees the writes of C libraries and child programs too.
+slowed. It sees the writes of C libraries and child programs too. Without it, as on macOS, the
+folders are scanned before each batch of messages.
 
 Content cannot tell an append from a rewrite, so `open_hook` notes how Python opened each file. What
 another program adds counts as an append only if the job was given the file with a line in it.
@@ -62,9 +63,6 @@ class _Notes:
         self.rewritten: set[str] = set()
         self.appended_from: dict[str, int] = {}
         """This and `rewritten` go back only to the last sending of each file."""
-
-    def exist(self) -> bool:
-        return os.fstat(self._fd).st_size > 0
 
     def are_at(self, path: str) -> bool:
         with contextlib.suppress(OSError):
@@ -131,9 +129,8 @@ class FileSync(transfer.Peer):
     def is_behind(self) -> bool:
         """Whether something may have been written that the driver does not have."""
         # A round sets the flag before it reads the events, so they are asked about in this order.
-        if watcher := self._inotify:
-            return watcher.has_events() or self._is_sending
-        return self._notes.exist()
+        watcher = self._inotify
+        return not watcher or watcher.has_events() or self._is_sending
 
     def unsent(self) -> list[str]:
         """Name the files that are known to have changed, and whose sending has not begun."""
@@ -378,11 +375,9 @@ class FileSync(transfer.Peer):
         facts = os.lstat(self._path(name))
         version = _Version(stat.S_IFMT(facts.st_mode), signature(facts))
         if version.kind == stat.S_IFREG:
-            hashed, tail = hashlib.sha256(), b""
             with transfer.open_to_read(self._path(name)) as file:
-                for piece in transfer.read_pieces(file, 0, facts.st_size):
-                    hashed.update(piece)
-                    tail = (tail + piece[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+                hashed = _hash_of(file, facts.st_size)
+                tail = os.pread(file.fileno(), _TAIL_BYTES, max(0, facts.st_size - _TAIL_BYTES))
             version = version._replace(size=facts.st_size, tail=tail, hashed=hashed, is_shared=True)
         self._versions[name] = version
 
@@ -422,8 +417,12 @@ class FileSync(transfer.Peer):
         """Say nothing here: the driver is sent the failed names, and tells the user."""
 
 
-def _begins_with(file: IO[bytes], version: _Version) -> bool:
+def _hash_of(file: IO[bytes], size: int) -> Any:
     hashed = hashlib.sha256()
-    for piece in transfer.read_pieces(file, 0, version.size):
+    for piece in transfer.read_pieces(file, 0, size):
         hashed.update(piece)
-    return bool(hashed.digest() == version.hashed.digest())
+    return hashed
+
+
+def _begins_with(file: IO[bytes], version: _Version) -> bool:
+    return bool(_hash_of(file, version.size).digest() == version.hashed.digest())

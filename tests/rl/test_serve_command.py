@@ -18,12 +18,9 @@ from served import self_signed
 from support import wait_until
 
 from roving import RovingError, rl
-from roving._cli.serve import _provide_for, serve
+from roving._cli.serve import serve
 from roving._errors import UsageError
-from roving._runs.submission import Submission
-from roving._web.listener import Address
 from roving.rl._evaluate import evaluate_run
-from roving.rl._experiments import from_words
 from roving.rl._policy.spaces import BoxActions, BoxObservations, Composite, Discrete
 from roving.rl._serving.spaces_file import read_spaces
 
@@ -168,9 +165,13 @@ def test_what_cannot_take_effect_is_refused_by_name(words, message):
     assert not Path("runs").exists()
 
 
-def test_a_job_gets_its_extras_its_spaces_and_the_token_as_a_secret():
-    submission, experiment = Submission("docker", {}, "a"), from_words("ppo", "", {"seed": "3"}, {})
-    words = _provide_for(experiment, "signs.toml", Address("127.0.0.1", 80), submission)
+def test_a_job_gets_its_extras_its_spaces_and_the_token_as_a_secret(monkeypatch):
+    sent, app = [], typer.Typer()
+    monkeypatch.setattr("roving._cli.training.run_elsewhere", lambda *given: sent.extend(given))
+    app.command()(serve)
+    command = "ppo --spaces=signs.toml --seed=3 --port=80 --on=docker"
+    app(command.split(), standalone_mode=False)
+    submission, _, words, *_ = sent
     assert words == [
         "--host=127.0.0.1",
         "--port=80",

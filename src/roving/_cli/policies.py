@@ -71,6 +71,7 @@ def evaluate(
 
     --set takes env, env_args, wrappers, episode_steps and info_keys, but the spaces must stay the
     same. --stochastic gives Box actions the noise that was learnt, or else 0.01 of their scale.
+    --json prints the environment, the iteration, and the fields of rl.Returns or rl.Match.
 
     Returns are measured first, and the same episodes are then drawn in real time, at up to 20
     frames a second in a GIF and 40 in an MP4. Escape closes the window. MuJoCo draws with the

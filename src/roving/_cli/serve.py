@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -74,6 +75,7 @@ def serve(
     max_open_episodes (10000) may be open. An evaluation is the last eval_episodes episodes that had
     no logged action, less those of apex that explore most.
     """
+    from roving._runs.files import safe_name
     from roving._web.listener import Address
     from roving.rl._experiments import from_words
 
@@ -98,14 +100,16 @@ def serve(
             "`roving serve ppo CartPole-v1`; or give --policy RUN."
         )
     _refuse_launch_options(launch)
-    experiment = from_words(algorithm, env or "", flags, changes)
     stem = f"serve-{algorithm}-{env or Path(spaces or '').stem}-seed{seed or 0}"
-    configurer, where = partial(_configure, spaces, stem), training.place(launch, stem)
+    experiment = from_words(algorithm, env or "", flags, changes)
+    experiment = replace(experiment, name=safe_name(stem), is_served=True, spaces=spaces)
+    where = training.place(launch, stem)
     if isinstance(where, training.Here):
-        config = configurer(experiment, fresh, where.name, where.out)
+        config = training.config_of(experiment, fresh, where.name, where.out)
         return _serve_here(config, where, address, experiment, as_json)
-    judged = training.refuse_before_sending(experiment, fresh, where, configurer)
-    words = _provide_for(experiment, spaces, address, where, judged)
+    judged = training.refuse_before_sending(experiment, fresh, where)
+    training.provide_for(experiment, where, judged)
+    words = [*_listening(address, where), *experiment.words()]
     return training.run_elsewhere(where, "serve", words, fresh, as_json)
 
 
@@ -130,28 +134,6 @@ def _refuse_launch_options(launch: Launch) -> None:
         raise UsageError(
             f"-e would store {VARIABLE} with the run. Export it, and the job gets it as a secret."
         )
-
-
-def _configure(
-    spaces: str | None,
-    stem: str,
-    experiment: "Experiment",
-    fresh: bool,
-    name: str | None,
-    out: str | None,
-) -> "RunConfig":
-    from roving._runs.files import safe_name
-    from roving.rl._extra import needs_rl_extra
-
-    with needs_rl_extra(), stray_output_to_stderr():
-        from roving.rl._serving.configure import configure_serving
-
-        name = name or (None if out else safe_name(stem))
-        options = {**experiment.options, "name": name, "out": out, "fresh": fresh}
-        what = experiment.algorithm, experiment.env, spaces, experiment.settings
-        config = configure_serving(*what, options)
-    require_extra("web", "uvicorn", "httptools")
-    return config
 
 
 def _serve_here(
@@ -205,23 +187,11 @@ def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json
     )
 
 
-def _provide_for(
-    experiment: "Experiment",
-    spaces: str | None,
-    address: "Address",
-    submission: "Submission",
-    config: "RunConfig | None" = None,
-) -> list[str]:
-    """See that the job has its packages, files and token, and return its arguments."""
+def _listening(address: "Address", submission: "Submission") -> list[str]:
+    """Give the job its token, and return the arguments that say where it listens."""
     from roving._web.tokens import VARIABLE, token_for
 
-    training.provide_for(experiment, submission, config)
-    submission.extras.add("web")
     words = [f"--host={address.host}", f"--port={address.port}"]
-    if spaces:
-        is_here = os.path.exists(spaces)
-        sent = training.send_along(spaces, "--spaces", submission) if is_here else spaces
-        words.append(f"--spaces={sent}")
     # A private key is not added to what is shipped.
     for flag, path in (("--tls-cert", address.certificate), ("--tls-key", address.key)):
         if path:
@@ -235,7 +205,7 @@ def _provide_for(
     submission.secrets[VARIABLE] = token.value if token else ""
     if token:
         say(_about(token))
-    return [*words, *filter(None, experiment.words())]
+    return words
 
 
 def _about(token: "Token") -> str:

@@ -20,7 +20,7 @@ from roving._cli.output import JsonFlag, show_result, stray_output_to_stderr
 from roving._cli.policies import show_evaluation
 from roving._cli.run import attach
 from roving._config.fields import as_text, fields_of, help_of
-from roving._errors import MissingExtra, RovingError, UsageError
+from roving._errors import MissingExtra, RovingError, UsageError, require_extra
 from roving._messages import counted, say
 from roving._variables import BUNDLE, POINT, RUN_DIR
 from roving.rl._algorithms import ALGORITHMS, load
@@ -52,9 +52,6 @@ LogTo = Annotated[
 Fresh = Annotated[bool, Option("--fresh", help="Replace the run in the folder.")]
 
 PRESET_HELP = "Start from the settings that are known to learn this environment, if there are any."
-
-Configurer = Callable[["Experiment", bool, str | None, str | None], "RunConfig"]
-"""From an experiment, `fresh`, a name and a folder."""
 
 _FILES = ".json", ".toml", ".yaml", ".yml"
 _TOTALS = "iteration", "steps", "episodes", "seconds"
@@ -163,9 +160,16 @@ def config_of(
         from roving.rl._configure import configure
 
         name = name or (None if out else experiment.name)
-        what = experiment.algorithm, experiment.env, experiment.settings
+        options = {**experiment.options, "name": name, "out": out, "fresh": fresh}
+        algorithm, env, settings = experiment.algorithm, experiment.env, experiment.settings
+        if experiment.is_served:
+            from roving.rl._serving.configure import configure_serving
+
+            config = configure_serving(algorithm, env, experiment.spaces, settings, options)
+            require_extra("web", "uvicorn", "httptools")
+            return config
         try:
-            return configure(*what, **experiment.options, name=name, out=out, fresh=fresh)
+            return configure(algorithm, env, settings, **options)
         except SettingError as error:
             if experiment.origins:
                 raise experiment.origins.blame(error.key, error) from None
@@ -173,10 +177,7 @@ def config_of(
 
 
 def refuse_before_sending(
-    experiment: "Experiment",
-    fresh: bool,
-    submission: "Submission",
-    configure: Configurer = config_of,
+    experiment: "Experiment", fresh: bool, submission: "Submission"
 ) -> "RunConfig | None":
     """Raise for any mistake that can be found before the job is submitted.
 
@@ -199,7 +200,7 @@ def refuse_before_sending(
     options = {**experiment.options, "trains_here": submission.backend.is_here}
     judged = replace(experiment, settings=settings, options=options)
     try:
-        return configure(judged, fresh, submission.name, submission.entry.folder)
+        return config_of(judged, fresh, submission.name, submission.entry.folder)
     except MissingExtra:
         if not is_isolated:
             raise
@@ -223,12 +224,14 @@ def provide_for(
         submission.extras.add("cuda")
     elif submission.settings.gpu:
         say(f"{experiment.algorithm} itself uses no GPU. Drop --gpu, unless your own code does.")
+    if experiment.spaces and os.path.exists(experiment.spaces):
+        _send_along(experiment.spaces, "--spaces", submission)
     for key, start in experiment.earlier_runs():
         # A path that is not here may well be on the job's volume.
         path = start if os.path.exists(start) else os.path.join(RUNS, start)
-        if start and os.path.exists(path) and not submission.is_given(path):
+        if os.path.exists(path) and not submission.is_given(path):
             for part in _needed_of(path, key, config):
-                send_along(part, key, submission)
+                _send_along(part, key, submission)
 
 
 def extras_for(commands: Iterable[list[str]], has_gpu: bool) -> set[str]:
@@ -278,11 +281,11 @@ def _takes_replay(config: "RunConfig") -> bool:
     return bool(config.continues) and not why_replay_stays(config)
 
 
-def send_along(path: str, named_by: str, submission: "Submission") -> str:
-    """See that the job has a file that is here, and return its path as the job knows it."""
+def _send_along(path: str, named_by: str, submission: "Submission") -> None:
+    """See that the job has a file that is here."""
     settings = submission.settings
     if submission.storage.is_shared or not settings.ship:
-        return path
+        return
     if not (os.path.isabs(path) or os.path.relpath(path).startswith("..")):
         # Snapshots and runs are often ignored.
         submission.change_settings(include=(*settings.include, path))
@@ -291,7 +294,6 @@ def send_along(path: str, named_by: str, submission: "Submission") -> str:
             f"The job will not have {path}, which {named_by} names. Copy it into the working "
             "folder and give its relative path, or put it on a volume."
         )
-    return path
 
 
 def run_elsewhere(
@@ -351,7 +353,8 @@ def train(
     workers: Annotated[
         str | None,
         Option(
-            metavar="N|MIN:MAX", help="By default, one a CPU. With a range, as many as have work."
+            metavar="N|MIN:MAX",
+            help="By default, one for each CPU that an iteration can use. A range is elastic.",
         ),
     ] = None,
     seed: Seed = None,
@@ -369,6 +372,7 @@ def train(
 
     It ends at the first iteration that reaches --steps, --seconds or --until, or with none of them
     at the preset's steps. --until looks at the scheduled evaluations, and sets no other limit.
+    --json prints the run's path and totals, and the final return with its error and episodes.
     The exit status is 2 for a wrong call or file, and 1 for a failure or a stop by a signal.
 
     Unless you give a name, it is ALGO-ENV-seedS, or the file's name and -seedS.

@@ -167,12 +167,17 @@ class Experiment:
     settings: Table
     name: str | None = None
     origins: Origins | None = None
+    is_served: bool = False
+    """Whether its steps come from a server's clients."""
+    spaces: str | None = None
+    """A server's file of spaces, in place of `env`."""
 
     def extras(self) -> set[str]:
         """Name the extras that a job needs to carry this out."""
         sinks = str(self.settings.get("log_to")).lower()
         needed = {
             **dict.fromkeys(extras_of(self.algorithm), True),
+            "web": self.is_served,
             "atari": is_atari(self.env),
             "gymnax": is_gymnax(self.env),
             "pettingzoo": is_pettingzoo(self.env),
@@ -191,9 +196,11 @@ class Experiment:
         return [(key, split_name(run)[0]) for key, run in found if run]
 
     def words(self) -> list[str]:
-        """Return arguments that make `roving train` do the same where there is no file."""
+        """Return arguments that make the verb do the same where there is no experiment file."""
         options = [f"--{key}={_as_text(value)}" for key, value in self.options.items()]
         settings = [f"--set={key}={_as_text(value)}" for key, value in self.settings.items()]
+        if self.spaces:
+            return [f"--spaces={self.spaces}", *options, *settings, "--", self.algorithm]
         return [*options, *settings, "--", self.algorithm, self.env]
 
 

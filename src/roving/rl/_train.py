@@ -96,6 +96,7 @@ def train(
 
     The run ends at the first iteration that reaches `steps`, `seconds` or `until`. They count from
     its start, across resumes. With none of them, it takes the steps of the task's preset.
+    Warnings go to the `roving` logger.
 
     Args:
         algorithm: A name such as "ars", "es" or "ppo", which `roving train --help` lists; or a
@@ -111,7 +112,8 @@ def train(
         until: The mean return of an evaluation at which to end. In self-play it is a rating, or
             up to 1 the win rate against random play.
         name: The run's name. By default, it is `ALGORITHM-ENV-seedS`.
-        out: The run folder. By default, it is `runs/NAME`.
+        out: The run folder. By default, it is `runs/NAME`, or within a launched run or a sweep's,
+            `NAME` in that run's folder.
         fresh: Replace the run in the folder, and do not resume it.
         callback: Gets each iteration's metrics as a dict. It may return True to end the run.
             If it has a second parameter, that gets `Controls`, with which to change the run.

@@ -184,15 +184,15 @@ class EvolutionAlgorithm(Algorithm[S, EvolutionState]):
 
         columns = None
         if self.config.options.starter_table:
-            details = starter_table.Details(
+            columns = partial(
+                starter_table.columns,
                 episodes,
                 evaluated.episodes if evaluated else [],
-                norm(state.search.parameters),
-                gradient_norm,
+                earlier_norm=norm(state.search.parameters),
+                gradient_norm=gradient_norm,
                 observed=moved.observations.samples - state.observations.samples,
                 reissued=self._workers.reissued - reissued,
             )
-            columns = partial(starter_table.columns, details)
         steps = sum(episode.steps for episode in episodes if not episode.failure)
         metrics = search_metrics(moved.search, state.search)
         metrics |= {"cutoff": state.cutoff} if state.cutoff else {}

@@ -203,13 +203,8 @@ def refuse_misfit(member: Member, agents: Agents, index: int) -> None:
             member.loaded()
         return
     trained, name = member.architecture, agents.names[index]
-    for kind, before, now in (
-        (
-            "observations",
-            *map(plain_observations, (trained.observations, agents.observations[index])),
-        ),
-        ("actions", *map(plain_actions, (trained.actions, agents.actions[index]))),
-    ):
+    for kind, plain in ("observations", plain_observations), ("actions", plain_actions):
+        before, now = plain(getattr(trained, kind)), plain(getattr(agents, kind)[index])
         if before != now:
             raise UsageError(
                 f"The policy was trained with other {kind} than {name} has: {before}, and not "

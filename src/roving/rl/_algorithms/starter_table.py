@@ -1,7 +1,7 @@
 """The table that OpenAI's ES starter prints, under its names, for scripts that read it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,20 +11,18 @@ from roving.rl._collect.evaluator import Episode
 Row = Mapping[str, Any]
 
 
-class Details(NamedTuple):
-    """The facts of an iteration that the table has and the other metrics lack."""
-
-    episodes: Sequence[Episode]
-    evaluated: Sequence[Episode]
-    earlier_norm: float
-    gradient_norm: float
-    observed: int
-    reissued: int
-
-
-def columns(details: Details, row: Row, seconds: float) -> dict[str, Any]:
+def columns(
+    episodes: Sequence[Episode],
+    evaluated: Sequence[Episode],
+    row: Row,
+    seconds: float,
+    *,
+    earlier_norm: float,
+    gradient_norm: float,
+    observed: int,
+    reissued: int,
+) -> dict[str, Any]:
     """Compute the columns for an iteration that took `seconds` and has the metrics `row`."""
-    episodes, evaluated, earlier_norm, gradient_norm, observed, reissued = details
     played = [episode for episode in episodes if not episode.failure]
     evaluation = summarise_returns(evaluated)
     ranks = np.searchsorted(

@@ -77,12 +77,16 @@ def report(environment: str, episodes: Sequence[Episode]) -> Returns:
     return returns
 
 
-def refuse_other_spaces(environment: Environment, trained: Architecture) -> None:
+def refuse_other_spaces(
+    environment: Environment,
+    trained: Architecture,
+    advice: str = "Restore the environment, or train again with --fresh.",
+) -> None:
     """Raise `UsageError` if the environment's spaces are not those that `trained` has."""
     for kind, plain in ("observations", plain_observations), ("actions", plain_actions):
         before, now = (plain(getattr(each, kind)) for each in (trained, environment))
         if before != now:
             raise UsageError(
                 f"The {kind} of {environment.name} have changed since the policy was trained: "
-                f"from {before} to {now}. Restore the environment, or train again with --fresh."
+                f"from {before} to {now}. {advice}"
             )

@@ -127,11 +127,9 @@ def refuse_other_environment(config: RunConfig) -> None:
             f"Of {config.environment.name} and {facts['run']['environment']}, only one has several "
             "agents. To start from the policy alone, use init_from.",
         )
-    try:
-        refuse_other_spaces(config.environment, latest_in(config.continues).policy.architecture)
-    except UsageError as error:
-        evidence = str(error).rpartition(" Restore")[0]
-        raise SettingError(_KEY, f"{evidence} Use an environment with the same spaces.") from None
+    trained = latest_in(config.continues).policy.architecture
+    with about_setting(_KEY):
+        refuse_other_spaces(config.environment, trained, "Use an environment with the same spaces.")
 
 
 def refuse_other_settings(config: RunConfig) -> None:

@@ -108,9 +108,12 @@ class LentDescriptor:
 
         def on_end() -> None:
             here.withdraw(self._source)
+            here.withdraw(self.relay)
             os.close(copy)
 
         self._source = here.serve(lambda stream, origin: _send_descriptor(stream, os.dup(copy)))
+        self.relay = here.serve(lambda stream, origin: _relay_file(stream, os.dup(copy)))
+        """Reads and writes it for a `_RelayedFile`."""
         self._reference = in_flight.InFlightReference(on_end).endpoint
 
     @property
@@ -214,27 +217,17 @@ class LentFile:
         is_regular = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
         raw, position = _raw(file), file.tell() if is_regular and not file.writable() else None
         text = (file.encoding, file.errors) if type(file) is io.TextIOWrapper else None
-        descriptor = LentDescriptor(file.fileno())
-        relay = _serve_file(file.fileno()) if is_regular else None
-        return _open_file, (descriptor, relay, raw.name, raw.mode, position, raw is not file, text)
+        details = is_regular, raw.name, raw.mode, position, raw is not file, text
+        return _open_file, (LentDescriptor(file.fileno()), *details)
 
 
-def _serve_file(fd: int) -> tuple[Endpoint, Endpoint]:
-    """Serve a file's reads and writes. Returns the endpoint, and an in-flight reference to it."""
-    held = open(os.dup(fd), "rb", 0)  # noqa: SIM115
-
-    async def serve(stream: socket.socket, own: int) -> None:
-        with stream, open(own, "rb", 0), contextlib.suppress(EOFError, OSError):
-            reader = FrameReader(stream)
-            while True:
-                await routing.write(stream, [_operate(own, *await routing.read(reader))])
-
-    def close() -> None:
-        here.withdraw(endpoint)
-        held.close()
-
-    endpoint = here.serve(lambda stream, origin: serve(stream, os.dup(held.fileno())))
-    return endpoint, in_flight.InFlightReference(close).endpoint
+async def _relay_file(stream: socket.socket, fd: int) -> None:
+    """Carry out a `_RelayedFile`'s requests on `fd`, and then close it."""
+    reader = FrameReader(stream)
+    with stream, contextlib.suppress(EOFError, OSError):
+        while True:
+            await routing.write(stream, [_operate(fd, *await routing.read(reader))])
+    os.close(fd)
 
 
 def _operate(fd: int, request: Any) -> bytes:
@@ -297,7 +290,7 @@ class _RelayedFile(io.RawIOBase):
 
 def _open_file(
     descriptor: LentDescriptor,
-    relay: tuple[Endpoint, Endpoint] | None,
+    is_regular: bool,
     name: str,
     mode: str,
     position: int | None,
@@ -312,13 +305,11 @@ def _open_file(
         with io.FileIO(descriptor.detach()) as shared:
             file = io.FileIO(f"/proc/self/fd/{shared.fileno()}")  # with a position of its own
         file.name = name
-    elif relay:
-        file = _RelayedFile(relay[0], name, mode)
+    elif is_regular:
+        file = _RelayedFile(descriptor.relay, name, mode)
         descriptor.decline()
     else:
         raise RovingError(f"{name!r} is a pipe or a device, and so belongs to one host.")
-    if relay:
-        in_flight.claim(relay[1])
     if is_buffered:
         writer = io.BufferedRandom if file.readable() else io.BufferedWriter
         file = (writer if file.writable() else io.BufferedReader)(file)

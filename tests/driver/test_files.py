@@ -253,7 +253,7 @@ def test_a_large_file_streams_and_a_lost_job_leaves_no_half_of_one(run):
     assert run(program) == ""
 
 
-def test_without_inotify_pythons_files_still_come_with_the_result(run):
+def test_without_inotify_files_still_come_with_the_result(run):
     program = """
         os.mkdir(shadow := os.path.join(os.environ["TMPDIR"], "shadow"))
         Path(shadow, "ctypes.py").write_text("raise ImportError")
@@ -262,7 +262,7 @@ def test_without_inotify_pythons_files_still_come_with_the_result(run):
             descriptors = f"/proc/{pool.apply(os.getppid)}/fd"
             assert "inotify" not in subprocess.getoutput(f"ls -l {descriptors}")
             pool.apply(shell, ("echo early > by_shell",))
-            wait_until(lambda: read("by_shell") == "early\\n")
+            assert read("by_shell") == "early\\n"
             for turn in range(20):
                 pool.apply(write, ("a", str(turn % 10)))
                 pool.apply(write, ("log", "x", "a"))

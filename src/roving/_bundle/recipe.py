@@ -131,7 +131,7 @@ class Recipe(NamedTuple):
     context: Context | None
     """The project's files to build with, or None for just `files`."""
     files: dict[str, bytes]
-    """With a `context`, the fingerprints of what the image depends on."""
+    """The installer's files, where Roving has written the Dockerfile."""
     platform: str
     logins: Logins
     """What the build is lent as a secret. The rest of the recipe holds none of it."""
@@ -176,7 +176,7 @@ def _for_dockerfile(
     indexes = environment.indexes_of(settings, logins)
     text = dockerfile.lend(text, indexes, bool(logins.hosts))
     digest = _digest(text, platform, sorted(files.items()))
-    return Recipe("the Dockerfile", text, given, files, platform, logins, digest)
+    return Recipe("the Dockerfile", text, given, {}, platform, logins, digest)
 
 
 def _step_that_adds(own: list[str], pinned: str) -> str:

@@ -3,6 +3,9 @@
 What a job writes is merged into the driver's working folder and run folder. Before a job's first
 worker starts, and before each attempt of a replica, the job is sent the files that have changed
 since its bundle was packed. One thread does this for all jobs, so a slow disk stalls no link.
+
+The driver knows which version of a file each job has: the bundle's, one that it sent, or one that
+the job wrote. It overwrites only that version, and sends a new job only the files that differ.
 """
 
 from __future__ import annotations

@@ -79,6 +79,8 @@ class CommandFailed(Exception):
 
 
 class Installer:
+    """Carries out a plan, as `_bundle.environment` writes it, in the working folder."""
+
     def __init__(self, plan: dict[str, Any], scratch: str, may_have_gpu: bool) -> None:
         self._plan, self._scratch, self._may_have_gpu = plan, scratch, may_have_gpu
         self._variables = {**os.environ, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}

@@ -159,6 +159,7 @@ def test_a_dockerfiles_pin_binds_rovings_needs(user, nearly_ready):
     [
         ("docker", "requirements"),
         pytest.param("docker", "a variable", marks=pytest.mark.long),
+        pytest.param("docker", "a path", marks=pytest.mark.long),
         pytest.param("kubernetes", "a copied file", marks=pytest.mark.long),
     ],
 )
@@ -181,11 +182,14 @@ def test_a_build_uses_a_password_and_no_credential_is_in_its_image(
         user.write(name, password)
     user.write(".gitignore", "ignored")
     user.write("requirements.txt", f"--extra-index-url {address}\ninhouse\n")
-    words = ["run", "--on", backend]
+    words, token = ["run", "--on", backend], os.urandom(12).hex()
     if named_in == "a variable":
         user.write("requirements.txt", "inhouse\n")
         variables["PIP_EXTRA_INDEX_URL"] = address
         words += ["--secret", "PIP_EXTRA_INDEX_URL"]
+    elif named_in == "a path":
+        unused = f"unused @ {address}/t/{token}/unused-1-py3-none-any.whl ; os_name == 'nt'"
+        user.write("requirements.txt", f"--extra-index-url {address}\ninhouse\n{unused}\n")
     elif named_in == "a copied file":
         install = "RUN pip install --no-cache-dir -r /app/requirements.txt"
         steps = ["FROM roving-test-asks", "COPY . /app", "USER 1234", f"{install} --target /tmp/a"]
@@ -200,6 +204,7 @@ def test_a_build_uses_a_password_and_no_credential_is_in_its_image(
     assert password not in engines.command("docker", "history", "--no-trunc", image)
     layers = subprocess.run(["docker", "save", image], capture_output=True, check=True).stdout
     assert (b"inhouse-1.dist-info" in layers, password.encode() in layers) == (True, False)
+    assert token.encode() not in layers
 
 
 @pytest.mark.parametrize("backend", CONTAINERS)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from roving._bundle import environment, images, recipe
+from roving._bundle.bundle import project_folder
 from roving._errors import UsageError
 from roving._messages import inform, notice
 from roving.backends import Backend, Entrypoint, Settings, Storage, WorkerJobs
@@ -119,7 +120,7 @@ class KubernetesBackend(Backend):
         if manifests.POD_PACKAGES in os.environ:  # Only a controller has them mounted.
             mounted = Path(containers.PACKAGES).glob("[!.]*")
             return {path.name: path.read_bytes() for path in sorted(mounted)}
-        wanted = environment.for_project(os.getcwd(), settings, {*extras, "kubernetes"})
+        wanted = environment.for_project(project_folder(), settings, {*extras, "kubernetes"})
         if len(archive := wanted.archive()) > _MOST_BYTES_TO_INSTALL:
             raise UsageError(
                 f"The wheels and folders that {wanted.origin} names are {len(archive) >> 20} MB, "

@@ -12,6 +12,7 @@ from importlib import util
 from typing import Any, NamedTuple, TypeVar
 
 from roving._bundle import programs
+from roving._bundle.bundle import project_folder
 from roving._bundle.environment import InstallPlan, for_project
 from roving._errors import RovingError, Unreachable, UsageError
 from roving._messages import notice
@@ -84,11 +85,11 @@ class HostSet:
     def environment(self) -> InstallPlan:
         """What `up` installs. No command is known yet, so it can train if this machine can."""
         can_train = util.find_spec("safetensors") and util.find_spec("gymnasium")
-        return for_project(os.getcwd(), self._settings, (), ["rl"] if can_train else [])
+        return for_project(project_folder(), self._settings, (), ["rl"] if can_train else [])
 
     def usual_environment(self) -> str:
         """Return the name that this project's environment has on the hosts."""
-        return self.environment.name_on_hosts(os.getcwd(), self._settings.options.python)
+        return self.environment.name_on_hosts(project_folder(), self._settings.options.python)
 
     def command(
         self, host: str, operation: str, *arguments: object, terminal: bool = False

@@ -66,7 +66,7 @@ class Dispatcher:
     ) -> None:
         self._worker_set, self._result_handler = worker_set, result_handler
         self._idle, self._roomy = worker_set.idle, worker_set.roomy
-        self._pace, self._retries = pace, retries
+        self.pace, self._retries = pace, retries
         self.backlog = Backlog(pace, self._on_unpicklable)
         self.slots = AffinitySlots()
         self.stragglers = StragglerDetector(self._on_unpicklable, may_reissue=retries > 0)
@@ -118,7 +118,7 @@ class Dispatcher:
 
     def send(self, worker: WorkerState, batch: Batch, watch: bool = True) -> bool:
         """Send a batch. Returns whether the pool's thread now has something else to wait on."""
-        self._pace.plan(batch, worker)
+        self.pace.plan(batch, worker)
         if not worker.batches:
             if self._idle[-1] is worker:
                 self._idle.pop()
@@ -171,7 +171,7 @@ class Dispatcher:
         chunks = batch.take_answered(outcomes)
         worker.handle.tasks_done += (done := sum(map(_count_of, outcomes)))
         if learn:
-            self._pace.learn(worker, done, size, times)
+            self.pace.learn(worker, done, size, times)
         self._worker_set.failed_starts = 0
         if worker.timed_out and done:  # It is being killed, and not for the task that it has now.
             worker.blameless = True

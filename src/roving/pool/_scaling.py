@@ -11,13 +11,12 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 from roving._core import loop
 from roving._messages import counted, inform, notice, record_event
 from roving._variables import RUN_ID
-from roving.pool._backlog import AffinitySlots, Pace
+from roving.pool._dispatcher import Dispatcher
 from roving.pool._workers import Bounds, WorkerSet, WorkerState
 
 _CHECK_SECONDS = 0.25
@@ -62,17 +61,9 @@ def first_workers(load: Load, seconds_a_task: float, seconds_to_start: float, wa
 class Autoscaler:
     """Keeps a pool within its bounds: it grows with the backlog, and lets idle jobs go."""
 
-    def __init__(
-        self,
-        worker_set: WorkerSet,
-        idle_timeout: float,
-        pace: Pace,
-        slots: AffinitySlots,
-        count_waiting: Callable[[], tuple[int, int]],
-    ) -> None:
-        """`count_waiting` returns the `waiting` and the `parts` of a `Load`."""
-        self._worker_set, self._idle_timeout = worker_set, idle_timeout
-        self._pace, self._slots, self._count_waiting = pace, slots, count_waiting
+    def __init__(self, worker_set: WorkerSet, dispatcher: Dispatcher, idle_timeout: float) -> None:
+        self._worker_set, self._dispatcher = worker_set, dispatcher
+        self._idle_timeout = idle_timeout
         self.is_active = False
         """Whether the pool is elastic or paused, so that `check` has something to do."""
         self.next_check = math.inf
@@ -101,7 +92,7 @@ class Autoscaler:
         if now < self.next_check and worker_set.workers:
             return
         done = sum(worker.handle.tasks_done for worker in worker_set.workers)
-        load = Load(now, *self._count_waiting(), done, worker_set.connected)
+        load = Load(now, *self._dispatcher.count_waiting(), done, worker_set.connected)
         if worker_set.bounds.is_paused:
             self._tell_of_pause(load)
         else:
@@ -114,7 +105,8 @@ class Autoscaler:
         if load.waiting:
             self._last_backlog = load.time
         # Each affinity that is in use has a worker of its own, since moving its state is costly.
-        slots = self._slots.count_in_use(worker_set.full_size, load.time - self._idle_timeout)
+        since = load.time - self._idle_timeout
+        slots = self._dispatcher.slots.count_in_use(worker_set.full_size, since)
         joined = sum(worker_set.external_groups.values())
         fewest = worker_set.bounds.clamp(slots - joined)
         if (wanted := max(self._wanted_for(load), fewest)) > worker_set.size:
@@ -135,7 +127,8 @@ class Autoscaler:
             self._before = before = load
         seconds_to_start, elapsed = worker_set.seconds_to_start, load.time - before.time
         if not load.workers:
-            return first_workers(load, self._pace.seconds_a_task, seconds_to_start, elapsed)
+            seconds_a_task = self._dispatcher.pace.seconds_a_task
+            return first_workers(load, seconds_a_task, seconds_to_start, elapsed)
         if elapsed < min(max(seconds_to_start / 2, _CHECK_SECONDS), _LONGEST_PERIOD):
             return 0
         self._before = load

@@ -110,9 +110,7 @@ class Scheduler:
         self._dispatcher, self.waiting = dispatcher, dispatcher.backlog.chunks
         self._slots, self._stragglers = dispatcher.slots, dispatcher.stragglers
         self._speculations, self._deadlines = self._stragglers.speculations, dispatcher.deadlines
-        self._autoscaler = Autoscaler(
-            self.worker_set, idle_timeout, pace, self._slots, dispatcher.count_waiting
-        )
+        self._autoscaler = Autoscaler(self.worker_set, dispatcher, idle_timeout)
         self.feeding: set[PoolCall] = set()
         """Calls that may submit more chunks."""
         self.error: BaseException | None = None
@@ -268,18 +266,15 @@ class Scheduler:
     def _fail_waiting(self) -> None:
         """End every waiting task with the pool's error."""
         assert self.error
-        while True:
-            try:
-                chunk = (self.waiting or self._slots.arriving).popleft()
-            except IndexError:
-                if self.waiting or self._slots.arriving:  # Another thread took that one.
-                    continue
-                return
-            if self._terminated:
-                chunk.release_references()
-                chunk.call._abandon(self.error)
-            else:
-                _results.fail(chunk, self.error)
+        for waiting in (self.waiting, self._slots.arriving):
+            with contextlib.suppress(IndexError):  # Another thread may take the last one.
+                while waiting:
+                    chunk = waiting.popleft()
+                    if self._terminated:
+                        chunk.release_references()
+                        chunk.call._abandon(self.error)
+                    else:
+                        _results.fail(chunk, self.error)
 
     def _fail_call(self, call: PoolCall) -> None:
         """End a call that was still submitting chunks with the pool's error."""

@@ -7,6 +7,7 @@ installed packages keep the real one.
 import builtins
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from types import ModuleType
@@ -16,10 +17,17 @@ from roving._errors import UsageError
 from roving._variables import BUNDLE, SNAPSHOT, SWAP
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_swap_hook")
+_FLAGS = "-[bBdiOPqRsuvx]*"
+_SKIPS_THE_HOOK = rf"(\S*/)?python[\d.]*( -[WX] ?\S+| {_FLAGS})* {_FLAGS}(?P<option>[EIS])"
 
 
-def variables(packages: Sequence[str]) -> dict[str, str]:
+def variables(packages: Sequence[str], command: Sequence[str]) -> dict[str, str]:
     """Return the variables that make any Python with `HOOK_FOLDER` on its path call `install`."""
+    if found := re.match(_SKIPS_THE_HOOK, " ".join(command)):
+        raise UsageError(
+            f"--swap cannot work with `python -{found['option']}`, which skips the hook that makes "
+            "the swap. Leave that option out, or change the script's import to Roving."
+        )
     for package in packages:
         if not all(part.isidentifier() for part in package.split(".")):
             advice = package.replace("-", "_")

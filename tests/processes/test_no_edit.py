@@ -92,8 +92,8 @@ def test_swap_reaches_the_projects_modules_and_named_packages_alone(tmp_path, op
     (tmp_path / "site-packages").mkdir()
     for name, source in FILES.items():
         (tmp_path / name).write_text(textwrap.dedent(source))
-    done = run(tmp_path, *options, sys.executable, "main.py", "--swap", "a b")
-    expected = f"roving roving roving {installed} multiprocessing True ['--swap', 'a b']\n"
+    done = run(tmp_path, *options, sys.executable, "main.py", "--swap", "-I b")
+    expected = f"roving roving roving {installed} multiprocessing True ['--swap', '-I b']\n"
     assert (done.stderr, done.stdout, done.returncode) == ("", expected, 7)
 
 
@@ -103,6 +103,7 @@ def test_swap_reaches_the_projects_modules_and_named_packages_alone(tmp_path, op
     [
         (["train.py"], "Cannot run 'train.py': No such file or directory. Try `python train.py`."),
         (["--swap-in", "stable-baselines3", "true"], "such as 'stable_baselines3'."),
+        (["--swap", "--", "python3", "-X", "dev", "-uI", "a.py"], "cannot work with `python -I`"),
     ],
 )
 def test_a_wrong_call_is_one_line(tmp_path, arguments, message):

@@ -122,7 +122,7 @@ def run(
     if as_json and not settings.detach:
         raise UsageError("--json needs --detach: an attached run's output is its command's.")
     if swap or swap_in:
-        submission.variables |= _swap.variables(swap_in or [])
+        submission.variables |= _swap.variables(swap_in or [], command)
         submission.search_path.append(_swap.HOOK_FOLDER)
     if not (settings.detach or settings.dry_run) and submission.can_run_here():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

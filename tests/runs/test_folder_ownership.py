@@ -41,7 +41,7 @@ def logs(row, then="true"):
 def sweep(command, **options):
     found = Sweep(Plan([*command, "{n}"], [{"n": "0"}]), None, options)
     with found.taken():
-        found.start(None)
+        found.start()
         found.see_through()
         (row,) = found.tabulate().rows
     return row
@@ -193,7 +193,7 @@ def test_a_point_that_is_fetched_sets_its_predecessors_copy_aside(monkeypatch):
     with found.taken():
         monkeypatch.setattr(found.submission.storage, "place", lambda *_: Place("/far"))
         monkeypatch.setattr(found.submission.drivers, "submit", lambda spec: "job")
-        found.start(None)
+        found.start()
         found._start_more([])
     assert (results.last_metrics(Path(folder)), kept(folder)) == ({}, ['{"old": 1}\n'])
 
@@ -235,7 +235,7 @@ def test_a_sweep_stops_when_its_folder_is_deleted_and_its_runs_are_not_the_next_
     old = Sweep(Plan([*WAITS, "{n}"], [{"n": "0"}]), None, {"name": "s", "ship": False})
     with ThreadPoolExecutor(1) as threads, old.taken():
         try:
-            old.start(None)
+            old.start()
             ending = threads.submit(old.see_through)
             announced_pid("pid")
             wait_until(old._going)

@@ -115,7 +115,7 @@ def test_a_controller_that_starts_again_does_not_redo_its_own_failed_runs(tmp_pa
         plan = Plan(["sh", "-c", f"echo {{n}} >>{tmp_path}/starts; exit 3"], [{"n": "0"}])
         found = Sweep(plan, "local", {"name": "s"})
         monkeypatch.setattr(found.submission.drivers, "check_controller", lambda: None)
-        status = handover._control(found, None, [], False, lambda: None)
+        status = handover._control(found, [], False, lambda: None)
         return status, len((tmp_path / "starts").read_text().split())
 
     monkeypatch.setenv("ROVING_RUN_DIR", str(tmp_path))

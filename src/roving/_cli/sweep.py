@@ -133,9 +133,17 @@ def sweep(
     """
 
     keys = [key for text in over or [] for key in text.split(",")]
-    source, ranking = points.read(grid or [], file), results.Ranking(metric, lowest, keys)
     plan = Plan(
-        command or [], source, samples, ranking, search, scheduler, grace, step_key, interval
+        command or [],
+        points.read(grid or [], file),
+        samples,
+        results.Ranking(metric, lowest, keys),
+        search=search,
+        scheduler=scheduler,
+        grace=grace,
+        step_key=step_key,
+        interval=interval,
+        parallel=parallel,
     )
     if is_detached_one := os.environ.pop(_DETACHED, ""):
         launch["detach"] = False
@@ -146,30 +154,29 @@ def sweep(
         commands = (points.fill_all(plan.command, point) for point in plan.points)
         found.submission.extras |= extras_for(commands, bool(settings.gpu))
     if settings.dry_run:
-        return print(found.render(parallel))
+        return print(found.render())
     if is_detached_one:  # The command that started it returns once the folder is taken.
         found.submission.pack(plan.command)
     elif settings.detach:
-        return _detach(found, parallel, as_json)
-    if is_detached_one or not (ranked := _follow_controller(found, parallel)):
+        return _detach(found, as_json)
+    if is_detached_one or not (ranked := _follow_controller(found)):
         with found.taken():
-            _see_through(found, parallel)
+            _see_through(found)
             ranked = found.tabulate()
         found.submission.release()
     show_table(ranked, {"name": found.name, "csv": str(found.folder / results.FILE)}, as_json)
     say(f"All of its metrics are in {found.folder / results.FILE}.")
-    rows = ranked.rows
-    if unfinished := [r.run for r in rows if r.state not in results.ENDED_WELL]:
+    if unfinished := ranked.unfinished:
         raise RovingError(
-            f"{len(unfinished)} of {counted(len(rows), 'run')} did not finish, and the same "
+            f"{len(unfinished)} of {counted(len(ranked.rows), 'run')} did not finish, and the same "
             f"command redoes only those. See `roving logs {unfinished[0]}`."
         )
     return None
 
 
-def _see_through(found: Sweep, parallel: int | None) -> None:
+def _see_through(found: Sweep) -> None:
     try:
-        found.start(parallel)
+        found.start()
         found.see_through()
     except Stopped:
         advice = "The same command takes the sweep up again."
@@ -182,16 +189,16 @@ def _see_through(found: Sweep, parallel: int | None) -> None:
         ) from None
 
 
-def _follow_controller(found: Sweep, parallel: int | None) -> results.Table | None:
+def _follow_controller(found: Sweep) -> results.Table | None:
     """If a controller has the sweep, wait for its end and return the table."""
 
-    request = handover.request_of(found, parallel)
+    request = handover.request_of(found)
     if not (live := handover.take_up(found, request)):
         return None
     assert live.entry.request
     try:
         if live.entry.request.points != request.points:
-            handover.hand_over(found, parallel, request)
+            handover.hand_over(found, request)
         elif live.entry.request.options != request.options:
             notice(
                 f"{live.name} keeps the options that it began with. Add --detach to change them."
@@ -211,19 +218,19 @@ def _follow_controller(found: Sweep, parallel: int | None) -> results.Table | No
     return ranked
 
 
-def _detach(found: Sweep, parallel: int | None, as_json: bool) -> None:
+def _detach(found: Sweep, as_json: bool) -> None:
     """Leave a sweep to its cluster. If that cannot see it through, a copy of this command does."""
 
     runs, is_handed_over = found.submission, False
-    request = handover.request_of(found, parallel)
+    request = handover.request_of(found)
     if not found.plan.is_adaptive and runs.can_be_queued():
         handover.take_up(found, request)
         with found.taken():
-            is_handed_over = found.hand_to_engine(parallel)
+            is_handed_over = found.hand_to_engine()
     elif not runs.backend.is_here:
         try:
             if not ((live := handover.take_up(found, request)) and live.entry.request == request):
-                live = handover.hand_over(found, parallel, request)
+                live = handover.hand_over(found, request)
             where = f"{live.name} on {live.entry.target}"
             say(f"{where} starts its runs, so this machine may be turned off.")
             is_handed_over = True

@@ -28,8 +28,7 @@ def show_table(ranked: Table, facts: Mapping[str, object], as_json: bool) -> Non
 
 
 def _of_runs(ranked: Table) -> str:
-    rows, metric = ranked.rows, ranked.ranking.metric
-    keys = list(dict.fromkeys(key for row in rows for key in row.parameters))
+    rows, keys, metric = ranked.rows, ranked.parameter_names, ranked.ranking.metric
     names = sorted(ranked.metric_names, key=lambda name: name != metric)[:_METRICS_SHOWN]
     lineage = ["COPY OF"] if any(row.parent for row in rows) else []
     lines = []

@@ -90,9 +90,8 @@ def extended(
     return {**earlier, **identity, "runs": folders, "points": {**earlier.get("points", {}), **runs}}
 
 
-def conclude(folder: Path, states: Iterable[str]) -> None:
-    """Record, for the runs that follow a sweep, that it was seen through with these states."""
-    has_finished = set(states) <= {"finished", "pruned", "replaced"}
+def conclude(folder: Path, has_finished: bool) -> None:
+    """Record, for the runs that follow a sweep, that it was seen through, and how it ended."""
     write(folder, {**read(folder), "state": "finished" if has_finished else "failed"})
 
 

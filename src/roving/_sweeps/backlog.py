@@ -126,8 +126,8 @@ class Backlog:
     def _submit(self, batch: _Batch, count: int, going: Sequence[Tracker]) -> list[Tracker]:
         backend, secrets = backends.create(batch.settings), batch.settings.secrets()
         specs = [run.spec._replace(secrets=secrets) for run in batch.runs[:count]]
-        cluster = _cluster_of(batch.runs[0].entry)
-        beside = [run.entry.job for run in going if _cluster_of(run.entry) == cluster]
+        own = batch.runs[0].entry
+        beside = [run.entry.job for run in going if own.shares_cluster(run.entry.settings)]
         with DeferredSignals(), contextlib.chdir(batch.working_folder):
             sent = []
             for job in backend.drivers.submit_all(specs, batch.at_once, beside):
@@ -161,10 +161,6 @@ class Backlog:
             forget_backlog(self.folder)
             backends.create(self._job[0]).drivers.remove(self._job[1])
             self._job = None
-
-
-def _cluster_of(entry: index.Entry) -> list[object]:
-    return [entry.settings.get(key) for key in ("backend", *entry.backend_class.cluster_options)]
 
 
 def let_job_finish(folder: Path) -> None:

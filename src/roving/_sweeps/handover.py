@@ -32,7 +32,7 @@ from roving._runs.lease import Lease
 from roving._runs.run import output
 from roving._runs.sweep_controllers import FOLDER, HOME, SWEEP
 from roving._runs.tracker import Tracker
-from roving._sweeps import progress, results
+from roving._sweeps import progress
 from roving._sweeps.points import Point
 from roving._sweeps.progress import PointStatus
 from roving._sweeps.sweep import Sweep
@@ -46,13 +46,13 @@ _OF_THE_TABLE = "run.json", "metrics.jsonl", "*/run.json", "*/metrics.jsonl"
 # Finding a sweep's controllers.
 
 
-def request_of(sweep: Sweep, parallel: int | None) -> SweepRequest:
+def request_of(sweep: Sweep) -> SweepRequest:
     """Describe a command, before it is prepared, so that a later one can be compared with it."""
     backend = sweep.submission.backend
     left_out = "detach", "up", *backend.client_options
     settings = {k: v for k, v in backend.settings.changed().items() if k not in left_out}
     identity, plan = sweep.describe()
-    parts = [_owner(), identity], plan, [parallel, sweep.plan.ranking, repr(settings)]
+    parts = [_owner(), identity], plan, [sweep.plan.parallel, sweep.plan.ranking, repr(settings)]
     key, plan, options = map(sweep_record.digest, parts)
     return SweepRequest(key, plan, options, not sweep.plan.is_adaptive)
 
@@ -117,7 +117,7 @@ def points_in(run: Tracker) -> list[PointStatus] | None:
 # Handing over.
 
 
-def hand_over(sweep: Sweep, parallel: int | None, request: SweepRequest) -> Tracker:
+def hand_over(sweep: Sweep, request: SweepRequest) -> Tracker:
     """Leave the sweep to a new controller, which takes the place of a live one.
 
     Raises:
@@ -142,7 +142,7 @@ def hand_over(sweep: Sweep, parallel: int | None, request: SweepRequest) -> Trac
             with contextlib.nullcontext() if is_going else runs.targets.down_on_error():
                 runs.prepare_for_controller(sweep.plan.command)
             files = {} if runs.storage.is_shared else {_STATE: _pack_state(sweep)}
-        work = functools.partial(_control, sweep, parallel, entries, is_new)
+        work = functools.partial(_control, sweep, entries, is_new)
         facts = {"sweep": sweep.name, "local": str(folder / FOLDER), "request": request}
         run = controller.submit(
             runs,
@@ -205,7 +205,6 @@ def _pack_state(sweep: Sweep) -> bytes:
 
 def _control(
     sweep: Sweep,
-    parallel: int | None,
     entries: Sequence[Entry],
     is_new: bool,
     report_ready: Callable[[], None],
@@ -226,11 +225,11 @@ def _control(
             )
     with sweep.taken(_runs_before(own, sweep.folder)), _reporting(sweep, own / _POINTS):
         report_ready()
-        sweep.start(parallel)
+        sweep.start()
         sweep.see_through()
-        rows = sweep.tabulate().rows
+        ranked = sweep.tabulate()
     runs.release()
-    return int(any(row.state not in results.ENDED_WELL for row in rows))
+    return int(bool(ranked.unfinished))
 
 
 def _runs_before(own: Path, folder: Path) -> set[str]:

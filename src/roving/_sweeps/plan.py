@@ -27,6 +27,7 @@ class Plan:
     grace: float | None = None
     step_key: str | None = None
     interval: float | None = None
+    parallel: int | None = None
 
     def __post_init__(self) -> None:
         if not self.command:

@@ -18,7 +18,7 @@ from roving._sweeps.points import Point
 
 FILE = "results.csv"
 GROUPS_FILE = "groups.csv"
-ENDED_WELL = "finished", "pruned", "replaced"
+_ENDED_WELL = "finished", "pruned", "replaced"
 _OF_EPISODES = "return_", "length_"
 _OF_THE_RESULT = *_OF_EPISODES, "rating", "win_rate", "fitness"
 _USUAL_METRICS = "rating", "return_mean", "fitness"
@@ -85,6 +85,15 @@ class Table(NamedTuple):
     ranking: Ranking
     rows: list[SweepResult]
     groups: list[Group]
+
+    @property
+    def unfinished(self) -> list[str]:
+        """The runs that the same command would start again."""
+        return [row.run for row in self.rows if row.state not in _ENDED_WELL]
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return list(dict.fromkeys(key for row in self.rows for key in row.parameters))
 
     @property
     def metric_names(self) -> list[str]:
@@ -205,8 +214,7 @@ def _last_in(folder: Path) -> dict[str, Any]:
 
 def write(ranked: Table, folder: Path) -> None:
     """Write `results.csv`, and with `--over` also `groups.csv`."""
-    rows, names = ranked.rows, ranked.metric_names
-    keys = list(dict.fromkeys(key for row in rows for key in row.parameters))
+    rows, keys, names = ranked.rows, ranked.parameter_names, ranked.metric_names
     lineage = ["parent", "first_steps"] if any(row.parent for row in rows) else []
     own = "run", "state", "folder", *lineage
     heads = [f"metric.{name}" if name in (*keys, *own) else name for name in names]

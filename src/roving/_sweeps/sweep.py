@@ -230,7 +230,7 @@ class Sweep:
             time.sleep(0.02)
         return path
 
-    def render(self, parallel: int | None) -> str:
+    def render(self) -> str:
         """Return what would be submitted for the runs that are left to start."""
         self._recall()
         self._survey(self._record()["runs"], self._points)
@@ -240,17 +240,17 @@ class Sweep:
         specs = [self._unsent(member, slot).spec for slot, member in enumerate(waiting)]
         if self.plan.is_adaptive:
             return "\n\n".join(map(self._drivers.render, specs))
-        return self._drivers.render_all(specs, parallel or len(specs))
+        return self._drivers.render_all(specs, self.plan.parallel or len(specs))
 
-    def start(self, parallel: int | None) -> None:
+    def start(self) -> None:
         """Prepare the code and the backend. If the engine queues, submit all the runs that fit."""
-        self._prepare(parallel)
+        self._prepare()
         self._top_up()
         self._announce_limit()
 
-    def hand_to_engine(self, parallel: int | None) -> bool:
+    def hand_to_engine(self) -> bool:
         """Start the sweep, and say whether the engine will see it through by itself."""
-        self._prepare(parallel)
+        self._prepare()
         if len(self._backlog.folders) > 1:  # First, since the runs may leave it no room.
             self._backlog.start_job(self.name)
         try:
@@ -262,7 +262,7 @@ class Sweep:
         self._announce_limit()
         return self._backlog.has_job or not self._backlog.folders
 
-    def _prepare(self, parallel: int | None) -> None:
+    def _prepare(self) -> None:
         waiting, going = self._waiting(), self._going()
         done = len(self._members) - len(waiting) - len(going)
         to_start = counted(len(waiting) + self.planned - len(self._members), "run")
@@ -278,7 +278,7 @@ class Sweep:
         with contextlib.nullcontext() if going else self.submission.targets.down_on_error():
             self.submission.prepare(self.plan.command)
         settings = self.submission.settings
-        self._at_once = parallel or self._capacity()
+        self._at_once = self.plan.parallel or self._capacity()
         if self._drivers.queues and not self.plan.is_adaptive:
             runs = [self._unsent(member, slot) for slot, member in enumerate(fresh)]
             self._backlog.add(settings, self._at_once, runs)
@@ -341,7 +341,7 @@ class Sweep:
         members = {member.key: member for member in self._members}
         ranked = results.table(self.folder, lambda path: members[path.name].outcome(), members)
         results.write(ranked, self.folder)
-        sweep_record.conclude(self.folder, (row.state for row in ranked.rows))
+        sweep_record.conclude(self.folder, has_finished=not ranked.unfinished)
         return ranked
 
     def _add(self, runs: Mapping[str, Point]) -> list[Member]:

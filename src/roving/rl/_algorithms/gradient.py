@@ -1,8 +1,8 @@
 """What the gradient algorithms share: actors on the pool's workers, and a learner in the driver.
 
 The learner sends its parameters to the actors, takes a batch of rollouts, and gives it to the
-algorithm's `learn`. This module does all that surrounds that call: it keeps the normaliser,
-averages the metrics, and saves the state.
+algorithm's `learn`. This module does all that surrounds that call: it makes the model,
+keeps the normaliser, and saves the state.
 
 Nothing that comes before the run starts needs JAX or a worker, so a machine that only submits a run
 can refuse a wrong one.
@@ -22,13 +22,7 @@ from msgspec import Meta, structs
 from roving import RovingError
 from roving.rl._algorithms import extra_loss, presets, warm_start
 from roving.rl._algorithms.actor_learner import ActorLearner, mean_metrics
-from roving.rl._algorithms.jax_model import (
-    JaxModel,
-    Metrics,
-    TrainState,
-    UpdateInputs,
-    jit,
-)
+from roving.rl._algorithms.jax_model import JaxModel, Metrics, TrainState, UpdateInputs, jit
 from roving.rl._collect.actor_host import ActorConfig
 from roving.rl._collect.evaluator import Episode, EpisodeSpec
 from roving.rl._collect.rollout import Parameters, Rollout, RolloutSpec, side_by_side

@@ -174,12 +174,9 @@ class OffPolicy(GradientAlgorithm[S]):
             )
         if problems:
             notices.warning(
-                "The replay buffer lacks %d of its %d segments, and the run goes on with the "
-                "other %s steps. %s",
-                len(problems),
-                len(saved),
-                f"{self._replay.size if self._replay else 0:,}",
-                problems[0],
+                f"The replay buffer lacks {len(problems)} of its {len(saved)} segments, and the "
+                f"run goes on with the other {self._replay.size if self._replay else 0:,} steps. "
+                f"{problems[0]}"
             )
         elif state.version and not self._replay:
             steps = self.settings.warmup_steps

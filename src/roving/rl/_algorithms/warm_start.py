@@ -18,7 +18,7 @@ from roving.rl import _starter
 from roving.rl._extra import is_hdf5, require_extra
 from roving.rl._math.arrays import Vector
 from roving.rl._math.moments import Moments
-from roving.rl._policy.layers import Architecture, Layer, Shapes
+from roving.rl._policy.layers import Architecture, Layer
 from roving.rl._policy.policy import Policy
 from roving.rl._policy.spaces import seen
 from roving.rl._policy_files import load_start
@@ -104,7 +104,7 @@ def _warn_of_change(path: str, remedy: str) -> None:
 
 def refuse_other_layers(policy: Policy, architecture: Architecture, where: str) -> None:
     """Raise `UsageError` unless `policy` has the layers of `architecture`. It may lack biases."""
-    theirs, ours = _shapes(policy.architecture), _shapes(architecture)
+    theirs, ours = policy.architecture.shapes, architecture.shapes
     if not policy.architecture.bias:
         ours = {name: shape for name, shape in ours.items() if not name.endswith(".bias")}
     for name in {**ours, **theirs}:
@@ -131,11 +131,6 @@ def _refuse_other_bins(path: str, theirs: Sequence[float], architecture: Archite
             f"The policy in {path} was trained with other action_bins than this run has. "
             f"Set action_bins={','.join(map(str, theirs)) or 'none'}."
         )
-
-
-def _shapes(architecture: Architecture) -> Shapes:
-    views = architecture.tensors(np.broadcast_to(np.float32(0), architecture.parameter_count))
-    return {name: view.shape for name, view in views.items()}
 
 
 class _SavedMlp(NamedTuple):

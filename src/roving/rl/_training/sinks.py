@@ -89,8 +89,7 @@ class WandbSink:
             ours["mode"] = "offline"
             notices.warning(
                 "wandb has no login here, so its log stays on disk. To upload it, run "
-                "`wandb login`, then `wandb sync %s/wandb/offline-run-*`.",
-                self._folder,
+                f"`wandb login`, then `wandb sync {self._folder}/wandb/offline-run-*`."
             )
         self._run = wandb.init(
             dir=self._folder,
@@ -146,11 +145,10 @@ def open_sinks(
         try:
             yield
         except Exception as error:
+            cause = str(error).strip().rstrip(".") or repr(error)
             notices.warning(
-                "Logging to %s has stopped: %s. The run is unharmed, and metrics.jsonl has every "
-                "line. Run the same command again afterwards to log them all.",
-                name,
-                str(error).strip().rstrip(".") or repr(error),
+                f"Logging to {name} has stopped: {cause}. The run is unharmed, and metrics.jsonl "
+                "has every line. Run the same command again afterwards to log them all."
             )
             if broken := working.pop(name, None):
                 with suppress(Exception):

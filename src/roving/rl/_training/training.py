@@ -147,7 +147,7 @@ class Training(Loop[Progress]):
             episodes = self._algorithm.evaluate(policy, self._evaluation(totals.iteration))
             evaluation = Evaluation(policy, totals.iteration, episodes)
             best = self._better(best, self._judged(state, evaluation))
-        saved = self._best_or_latest(best)
+        saved = self._saved_policy(best)
         self._folder.save_best(saved.to_checkpoint())
         episodes = self._reported_episodes(saved.policy)
         returns, rated = report(self._config.environment.name, episodes), {}
@@ -226,15 +226,17 @@ class Training(Loop[Progress]):
             **done.metrics,
             **self._further_metrics(),
         }
-        if evaluation and evaluation.episodes:
-            self._last_evaluated = iteration
-        elif evaluation and best and iteration > 2 * self._last_evaluated + _PATIENCE:
-            # A server has nothing to judge by if its clients choose actions in every episode.
-            best = None
-            notices.warning("Most of the run has had no evaluation, so it keeps its latest policy.")
         if evaluation:
             judged = self._judged(done.state, evaluation)
             best, returns = self._better(best, judged), summarise_returns(evaluation.episodes)
+            if evaluation.episodes:
+                self._last_evaluated = iteration
+            elif best and iteration > 2 * self._last_evaluated + _PATIENCE:
+                # A server has nothing to judge by if its clients choose actions in every episode.
+                best = None
+                notices.warning(
+                    "Most of the run has had no evaluation, so it keeps its latest policy."
+                )
             if judged and judged.rating is not None:
                 row |= {"rating": judged.rating, "win_rate": judged.win_rate}
             row["eval_return_mean"] = returns and returns.return_mean
@@ -251,7 +253,7 @@ class Training(Loop[Progress]):
         if table := self._algorithm.table([row]):
             self._folder.append_table(table)
         if (every := self._config.options.snapshot_every) and row["iteration"] % every == 0:
-            self._folder.save_snapshot(row["iteration"], self._latest().to_checkpoint())
+            self._folder.save_snapshot(row["iteration"], self._saved_policy().to_checkpoint())
         self._log(row)
 
     def _add_metrics(self, line: Row) -> None:
@@ -272,7 +274,7 @@ class Training(Loop[Progress]):
     def _judged(self, state: Any, evaluation: Evaluation) -> Best | None:
         """Score an evaluated policy, unless all its episodes failed."""
         policy, iteration, episodes = evaluation
-        self._failures.review_evaluation(iteration, episodes)
+        self._failures.report(f"Evaluation of iteration {iteration}", episodes)
         returns = summarise_returns(episodes)
         if returns is None:
             return None
@@ -300,20 +302,15 @@ class Training(Loop[Progress]):
             or (budget.until is not None and best is not None and best.has_reached(budget.until))
         )
 
-    def _latest(self) -> SavedPolicy:
-        policy = self._algorithm.policy(self._now.state)
-        return SavedPolicy(
-            policy, self._algorithm.env_spec, self._now.totals.iteration, self._fingerprint
-        )
-
-    def _best_or_latest(self, best: Best | None) -> SavedPolicy:
-        if best is None:
-            return self._latest()
-        return SavedPolicy(best.policy, self._algorithm.env_spec, best.iteration, self._fingerprint)
+    def _saved_policy(self, best: Best | None = None) -> SavedPolicy:
+        """The policy of `best`, or else the latest."""
+        (totals, state, *_), algorithm = self._now, self._algorithm
+        policy, iteration = best[:2] if best else (algorithm.policy(state), totals.iteration)
+        return SavedPolicy(policy, algorithm.env_spec, iteration, self._fingerprint)
 
     def _write_checkpoint(self) -> None:
         totals, state, best, changes = self._now
-        policy, learnt = self._latest().to_checkpoint(), self._algorithm.to_checkpoint(state)
+        policy, learnt = self._saved_policy().to_checkpoint(), self._algorithm.to_checkpoint(state)
         tensors = {**policy.tensors, **learnt.tensors}
         facts = {**policy.facts, **learnt.facts, **msgspec.structs.asdict(totals)}
         facts |= changes.to_facts()
@@ -324,7 +321,7 @@ class Training(Loop[Progress]):
         keep = self._config.options.keep_checkpoints
         checkpoint = Checkpoint(tensors, facts, learnt.segments)
         self._folder.save_checkpoint(totals.iteration, checkpoint, keep=keep)
-        self._folder.save_best(self._best_or_latest(best).to_checkpoint())
+        self._folder.save_best(self._saved_policy(best).to_checkpoint())
 
     def _restore(self, checkpoint: Checkpoint) -> Progress:
         best = None
@@ -368,13 +365,12 @@ class _FailureMonitor:
         ):
             self._warn_of_truncation = False
             notices.warning(
-                "Environment %s has no time limit, so episodes are truncated at %d steps. "
-                "To choose another limit, set episode_steps and add --fresh.",
-                self._name,
-                FALLBACK_EPISODE_STEPS,
+                f"Environment {self._name} has no time limit, so episodes are truncated at "
+                f"{FALLBACK_EPISODE_STEPS} steps. To choose another limit, set episode_steps and "
+                "add --fresh."
             )
         self._bad_iterations = self._bad_iterations + 1 if lost_share > 0.5 else 0
-        self._report(f"Iteration {iteration}", episodes, give_up=self._bad_iterations == _PATIENCE)
+        self.report(f"Iteration {iteration}", episodes, give_up=self._bad_iterations == _PATIENCE)
 
     def review_info(self, returns: Returns | None) -> None:
         if returns:
@@ -385,10 +381,7 @@ class _FailureMonitor:
                 )
             self._unseen_keys.clear()
 
-    def review_evaluation(self, iteration: int, episodes: Sequence[Episode]) -> None:
-        self._report(f"Evaluation of iteration {iteration}", episodes, give_up=False)
-
-    def _report(self, when: str, episodes: Sequence[Episode], *, give_up: bool) -> None:
+    def report(self, when: str, episodes: Sequence[Episode], *, give_up: bool = False) -> None:
         failures = [episode.failure for episode in episodes if episode.failure]
         if not failures:
             return
@@ -403,8 +396,5 @@ class _FailureMonitor:
         if self._failed >= self._next_notice:
             self._next_notice = 10 * self._failed
             notices.warning(
-                "%s Failed episodes are left out (%d so far); see %s.",
-                evidence,
-                self._failed,
-                log,
+                f"{evidence} Failed episodes are left out ({self._failed} so far); see {log}."
             )

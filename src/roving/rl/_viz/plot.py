@@ -152,7 +152,7 @@ def _keep(runs: list[_Run], keys: Sequence[str], lack: str) -> list[_Run]:
             + ("Choose another --metric or --x." if keys else "Wait for its first line.")
         )
     if lacking := [str(run.folder) for run in runs if not _has(run, *keys)]:
-        notices.warning("Left out, with %s: %s.", lack, ", ".join(lacking))
+        notices.warning(f"Left out, with {lack}: {', '.join(lacking)}.")
     return kept
 
 
@@ -179,7 +179,7 @@ def _grouped(runs: list[_Run]) -> list[list[_Run]]:
     repeated = {key for (key, _), count in seeds.items() if count > 1}
     if twins := [str(r.folder) for r in runs if r.experiment and seeds[experiment(r), r.seed] > 1]:
         notices.warning(
-            "These share settings and a seed, so there is no band: %s.", ", ".join(twins)
+            f"These share settings and a seed, so there is no band: {', '.join(twins)}."
         )
     groups: dict[tuple[str, ...], list[_Run]] = {}
     for run in runs:

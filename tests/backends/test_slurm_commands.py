@@ -6,7 +6,7 @@ import pytest
 
 from roving import backends
 from roving._config import Settings
-from roving._errors import QueueFull, Unreachable, UsageError
+from roving._errors import QueueFull, RovingError, Unreachable, UsageError
 from roving.backends import BatchRequest, Resources
 from roving.backends._options import SlurmOptions
 from roving.backends._slurm.states import parse_queue
@@ -64,6 +64,15 @@ def test_accounts_are_used_where_there_are_any(program, slurm):
     assert slurm.status_from_accounts("7") is None
     program("sacct", "echo '7|CANCELLED by 0|0:15'")
     assert slurm.status_from_accounts("7").reason == "was cancelled by root (CANCELLED)"
+
+
+def test_a_request_that_fits_no_partition_is_told_what_there_is(program, slurm):
+    program("sbatch", "echo 'sbatch: error: Invalid partition name specified' >&2; exit 1")
+    with pytest.raises(RovingError, match=r"name specified\.$"):  # A site may hide `sinfo`.
+        slurm.submit(["sbatch"], "", {})
+    program("sinfo", "echo 'PARTITION TIMELIMIT'; echo 'short 2:00'")
+    with pytest.raises(RovingError, match=r"(?s)name specified.*\nshort 2:00$"):
+        slurm.submit(["sbatch"], "", {})
 
 
 def test_an_id_is_found_among_a_sites_own_words(program, slurm):

@@ -112,6 +112,31 @@ def test_what_a_run_writes_is_in_its_own_folder_and_never_in_the_project():
     assert not [*Path("runs").rglob(".env"), *Path("runs").rglob("set.csv")]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "script"), [(".", "uv sync && uv run train.py"), ("sub", "cd sub; uv run train.py")]
+)
+def test_uv_leaves_the_users_environment_pointing_at_the_users_folder(folder, script, monkeypatch):
+    for name, value in {"OFFLINE": "1", "NO_CACHE": "1", "PYTHON": sys.executable}.items():
+        monkeypatch.setenv(f"UV_{name}", value)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    write(
+        {
+            f"{folder}/pyproject.toml": """
+                project = { name = "net", version = "1" }
+                build-system = { requires = ["uv_build"], build-backend = "uv_build" }
+            """,
+            f"{folder}/src/net/__init__.py": "",
+            f"{folder}/train.py": "import net; open(net.__path__[0] + '/made', 'w').close()",
+        }
+    )
+    subprocess.run(["uv", "sync", "-q"], cwd=folder, check=True)
+    sweep("--grid=n=1", "-e", "N={n}", "sh", "-c", script)
+    assert [*Path().rglob("made")] == [Path(f"runs/s/n=1/{folder}/src/net/made")]
+    (link,) = Path(folder).glob(".venv/lib/*/site-packages/net.pth")
+    assert Path(link.read_text().strip()) == Path(folder, "src").resolve()
+
+
 @pytest.mark.long
 def test_what_is_too_large_to_copy_is_linked_and_is_not_written_through():
     write(

@@ -74,7 +74,7 @@ def _annotations() -> dict[str, Any]:
         meaning = meanings.get(key, "").replace("`", "")
         if get_origin(field.type.__origin__) is tuple:
             kind, meaning = list[str], f"{meaning} Repeatable."
-        names = flag.spellings or [flag_of(key)]
+        names = ("--queue", "--partition") if key == "queue" else flag.spellings or [flag_of(key)]
         option = Option(*names, metavar=flag.metavar or None, help=meaning, show_default=False)
         found["on" if key == "backend" else key] = Annotated[kind | None, option]
     return found | {"option": Options}

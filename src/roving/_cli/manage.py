@@ -117,7 +117,8 @@ def status(run: RunArgument, on: On = None, as_json: JsonFlag = False) -> None:
     found = find_run(run, on).status()
     where = f"{found.target}, on {found.host}" if found.host else found.target
     code = "" if found.exit_status is None else f" with status {found.exit_status}"
-    lines = [f"{found.name} ({where}): {found.state}{code}. {found.reason}".strip()]
+    mark = ":" if found.state == "pending" and found.reason else "."  # That reason is no sentence.
+    lines = [f"{found.name} ({where}): {found.state}{code}{mark} {found.reason}".strip()]
     if found.folder:
         lines.append(f"Folder: {found.folder}")
     if found.core_hours is not None:

@@ -130,7 +130,8 @@ Text = Annotated[str, Rule("text")]
 Switch = Annotated[bool, Rule("true or false")]
 Count = Annotated[int, Rule("a whole number above 0", above=0)]
 Seconds = Annotated[
-    float, Rule('a number of seconds above 0, or a span such as "90m"', 0, seconds, _SPAN)
+    float,
+    Rule('a number of seconds above 0, or a span such as "90m" or "1:30:00"', 0, seconds, _SPAN),
 ]
 Size = Annotated[int, Rule('a number of MB, or a size such as "4G"', 0, megabytes, "float | str")]
 FilePath = Annotated[str, Rule("a path", read=os.fspath, accepts=_PATH)]

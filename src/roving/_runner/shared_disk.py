@@ -48,6 +48,7 @@ class SharedDiskStart:
             self.folder = code.workspace = workspace.path_of(self._run_folder, code.origins)
             linked = workspace.create(self._run_folder, code, others, edited, is_apart)
             variables["PWD"] = code.workspace
+            variables.setdefault(*_uv_variable(code))
             if is_apart:
                 self._links = workspace.LinkWatch(code, linked)
         variables[frozen.SNAPSHOT_VARIABLE] = code.folder
@@ -72,6 +73,17 @@ class SharedDiskStart:
     def _collect(self) -> None:
         for text in collecting.collect(self._run_folder):
             self._say(text)
+
+
+def _uv_variable(code: frozen.FrozenCode) -> tuple[str, str]:
+    """Return the variable that keeps uv from installing a workspace in the user's environment.
+
+    It would take the workspace for a project that has moved, and the editable install would lead
+    nowhere once the run has ended. One path cannot name several projects, so those go unsynced.
+    """
+    if any(name.endswith("/pyproject.toml") for name in code.code("code")):
+        return "UV_NO_SYNC", "1"
+    return "UV_PROJECT", code.root
 
 
 def list_edits(code: frozen.FrozenCode, path: str) -> None:

@@ -177,7 +177,7 @@ def test_jobs_that_wait_have_frozen_code_and_work_in_the_users_folder(user):
     }
     for name, (verb, *words) in launches.items():
         user(verb, "--on=slurm", f"--name={name}", held, "--detach", *words)
-    assert "pending. JobHeldUser" in user("status", "alone").stdout
+    assert "pending: JobHeldUser" in user("status", "alone").stdout
     plain = {"ROVING_BACKEND": "slurm", "ROVING_SBATCH": "--hold"}
     scripts = [
         user.start(python=("train.py", name, "in a worker"), **plain, **more)

@@ -104,7 +104,8 @@ class SlurmDrivers(BatchDriverJobs):
         lacks_nodes = self.settings.nodes > 1 and status.reason.startswith(TOO_FEW_NODES)
         if status.never_ran or lacks_nodes:
             reason = status.reason if status.never_ran else f"is held for {status.reason}"
-            raise RovingError(f"Its job {reason}. Ask for less, or for another partition.")
+            table = self.scheduler.describe_partitions()
+            raise RovingError(f"Its job {reason}. Ask for less, or for another partition.{table}")
 
     def exec_command(self, job_id: str, host: str, command: list[str], terminal: bool) -> list[str]:
         if not (row := self.scheduler.squeue().get(job_id)):

@@ -31,6 +31,7 @@ _OF_ANOTHER_CALL = (
     "SLURM_", "SQUEUE_", "SCANCEL_", "SRUN_", "SBATCH_ARRAY", "SBATCH_WAIT", "SBATCH_CLUSTERS",
 )  # fmt: skip
 _OF_AN_ALLOCATION = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR")
+_FITS_NO_PARTITION = "Invalid partition|node configuration|time limit|More processors|Node count"
 
 # By cluster, since each run has a backend of its own.
 _largest_arrays: dict[str, int] = {}
@@ -148,7 +149,12 @@ class SlurmScheduler(BatchBackend):
         return self.command("sbatch", *options_for(request, self.settings, self.folder))
 
     def submit(self, command: list[str], script: str, secrets: Mapping[str, str]) -> str:
-        return super().submit([command[0], "--parsable", *command[1:]], script, secrets)
+        try:
+            return super().submit([command[0], "--parsable", *command[1:]], script, secrets)
+        except RovingError as error:
+            if not re.search(_FITS_NO_PARTITION, str(error)):
+                raise
+            raise RovingError(f"{error}{self.describe_partitions()}") from None
 
     def job_id(self, output: str) -> str:
         # A site's wrapper may print more, and `--clusters` adds the cluster.
@@ -174,6 +180,14 @@ class SlurmScheduler(BatchBackend):
             return self.run(self.command("scontrol", "--oneliner", "show", *what))
         except RovingError:
             return ""
+
+    def describe_partitions(self) -> str:
+        """Return lines to add to a refusal, with what each partition offers; or "" if unknown."""
+        try:
+            table = self.run(self.command("sinfo", "--exact", "--format=%#P %11l %6D %5c %8m %G"))
+        except RovingError:
+            return ""
+        return f"\nThe partitions have these nodes, with their memory in MB:\n{table.rstrip()}"
 
     def largest_array(self) -> int:
         if (cluster := self.settings.options.clusters) not in _largest_arrays:

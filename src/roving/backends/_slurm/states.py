@@ -32,7 +32,7 @@ ENDINGS = {
 }
 _MEANINGS = {
     TOO_FEW_NODES: "its partition has too few nodes, or they are down",
-    "PartitionConfig": "it asks for more time or nodes than its partition allows",
+    "PartitionConfig": "it asks for more time, nodes or CPUs than its partition allows",
     "Resources": "no node has room",
     "Priority": "other jobs are ahead of it",
     "BeginTime": "it may not begin yet",

@@ -79,6 +79,13 @@ def test_a_dockerfile_depends_on_code_only_if_that_is_not_shipped(recipe):
     assert recipe({"setup.sh": "edited"}).digest != first
 
 
+def test_a_dockerfile_depends_on_the_code_that_it_runs(recipe):
+    text = "FROM x\nCOPY . /app\nRUN python /app/tools/get.py\nCMD python train.py"
+    first = recipe({"Dockerfile": text, "tools/get.py": "", "train.py": ""}).digest
+    assert recipe({"train.py": "edited"}).digest == first
+    assert recipe({"tools/get.py": "edited"}).digest != first
+
+
 def test_a_dockerfile_depends_on_the_data_in_a_folder_that_it_copies(recipe):
     first = recipe({"Dockerfile": "FROM x\nCOPY maps/ /opt/maps", "maps/a.json": "1"}).digest
     assert recipe({"maps/load.py": "new", "notes.md": "new"}).digest == first

@@ -1,4 +1,4 @@
-"""Reading what a Dockerfile copies, and lending its steps a secret."""
+"""Reading what a Dockerfile copies and runs, and lending its steps a secret."""
 
 import glob
 import os
@@ -25,6 +25,12 @@ def copied(root: str, text: str, everything: bool = True) -> Iterator[str]:
             source = os.path.normpath(source.lstrip("/"))
             if (everything or source != "*") and source.split("/")[0] not in (".", ".."):
                 yield from glob.glob(source, root_dir=root)
+
+
+def words_run(text: str) -> set[str]:
+    """Return the words of each `RUN`. A path is split at its slashes."""
+    steps = (each for each in _instructions(text) if re.match(r"(?i)\s*RUN\s", each))
+    return {word for step in steps for word in re.findall(r"[\w.+-]+", step)}
 
 
 def lend(text: str, arguments: Mapping[str, str], has_netrc: bool) -> str:

@@ -224,12 +224,14 @@ def _digest(*parts: object) -> str:
 def _inputs(root: str, text: str, names: set[str]) -> set[str]:
     """Return those of the context's files whose change calls for a new image, if code is shipped.
 
-    They are the lists of packages, the ignore files, and the data in all that a `COPY` names.
+    They are the lists of packages, the ignore files, the data in all that a `COPY` names, and each
+    file that a `RUN` names. Other code is left out, since a job runs the bundle's.
     """
-    copied = set(dockerfile.copied(root, text))
+    copied, words = set(dockerfile.copied(root, text)), dockerfile.words_run(text)
     data = (name for name in names if not name.endswith((".py", ".ipynb", "Dockerfile")))
-    named = {name for name in data if not copied.isdisjoint([name, *folders_above(name)])}
-    return named | (names & {*_matches(root, (*_DEPENDENCY_FILES, *_IGNORE_FILES))})
+    inputs = {name for name in data if not copied.isdisjoint([name, *folders_above(name)])}
+    inputs.update(name for name in names if os.path.basename(name) in words)
+    return inputs | (names & {*_matches(root, (*_DEPENDENCY_FILES, *_IGNORE_FILES))})
 
 
 def _matches(root: str, patterns: Collection[str]) -> Iterator[str]:

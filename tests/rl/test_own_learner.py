@@ -226,6 +226,17 @@ def test_rovings_own_policy_explores_and_keeps_its_memory(here):
 
 
 @pytest.mark.pure
+def test_a_column_whose_worker_lost_its_episode_does_not_continue(here):
+    simulator = rl.Batched(lambda count: gymnasium.vector.SyncVectorEnv([Counts] * count))
+    with rl.Collector(simulator, Obeys(), envs=2, steps=1, workers=2) as collector:
+        assert [next(collector).continues.tolist() for _ in "ab"] == [[False] * 2, [True] * 2]
+        del collector._source._collect.args[0].host._kept[range(1, 2)]
+        rollout = next(collector)
+    assert rollout.continues.tolist() == [True, False]
+    assert rollout.observations["step"].tolist() == [[2, 0]]
+
+
+@pytest.mark.pure
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_a_batched_simulator_shows_where_a_truncated_episode_ended(here, mode):
     def make(count):
@@ -233,8 +244,9 @@ def test_a_batched_simulator_shows_where_a_truncated_episode_ended(here, mode):
         return gymnasium.vector.SyncVectorEnv(limited, autoreset_mode=mode)
 
     with rl.Collector(rl.Batched(make), Obeys(), envs=2, steps=12, workers=1) as collector:
-        rollout = next(collector)
+        rollout, later = next(collector), next(collector)
     assert rollout.truncated.any()
+    assert later.continues.tolist() == [mode == "NextStep"] * 2  # Otherwise steps were left out.
     assert (rollout.next_observations["step"][rollout.truncated] == 3).all()
     assert (rollout.next_observations["fine"][rollout.truncated] == 1e12 + 3).all()
     assert (rollout.extras["seen"] == rollout.observations["step"])[rollout.valid].all()
@@ -348,6 +360,7 @@ def test_asynchronous_rollouts_have_one_shape_and_their_version_and_outlast_a_ha
     with rl.Collector(partial(Stalls, tmp_path), Linear(0), **options) as collector:
         for rollout in collector:
             assert rollout.actions.shape == (5, 6, 2)
+            assert not rollout.continues.any()
             assert rollout.version == rollout.extras["gain"].min() <= collector.version
             collector.update(Linear(collector.version + 1))
             if collector.version == 5:

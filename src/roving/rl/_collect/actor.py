@@ -99,6 +99,8 @@ class Actor(BaseActor[BatchEnv]):
         count = len(envs.observations)
         self._idle: list[int] = []
         """Those to reset after the next step, as one that shows a truncated episode's end."""
+        self._last_observations = list[tuple[int, int, Array]]()
+        """The row, column and last observation of each truncation that had no row of its own."""
         self._returns = RunningReturns(count, spec.gamma, spec.reward_clip)
         self._clock = self._soonest_limit = 0
         self._limits, self._seeds, self._lengths = np.zeros((3, count), np.int64)
@@ -112,8 +114,9 @@ class Actor(BaseActor[BatchEnv]):
         acting.begin(draws, epsilon)
         self._spare_seeds, self._seeds_used = draws.seeds(rows + MOST_FAILED_RESETS), [0] * count
         self._ends = list[_End]()
-        self._last_observations = list[tuple[int, int, Array]]()
-        valid = np.ones((rows, count), bool)
+        valid, continues = np.ones((rows, count), bool), np.ones(count, bool)
+        cut_short = [index for _, index, _ in self._last_observations]
+        continues[self._unbegun + cut_short], self._last_observations = False, []
         self._begin(self._unbegun)
         self._unbegun, first_state = [], self._state[None].copy()
         first = acting.stored(envs.observations)
@@ -129,7 +132,7 @@ class Actor(BaseActor[BatchEnv]):
             if endings or idle:
                 self._go_on(row, endings, idle)
             observations[row + 1] = acting.stored(envs.observations)
-        return self._rollout(acting, observations, valid, first_state)
+        return self._rollout(acting, observations, valid, first_state)._replace(continues=continues)
 
     def cursors(self) -> Cursors:
         return Cursors(self._seeds.copy(), self._lengths, self._state.copy())

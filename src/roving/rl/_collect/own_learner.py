@@ -68,6 +68,11 @@ class CollectedRollout:
     terminated: Array = field(repr=False)
     truncated: Array = field(repr=False)
     valid: Array = field(repr=False)
+    continues: Array = field(repr=False)
+    """Of shape (envs,): whether each column goes on from where it ended in the rollout before.
+
+    Where it does not, treat that rollout's last step as truncated, and carry nothing across.
+    """
     extras: dict[str, Array] = field(repr=False)
     """Everything that the policy gave beside its actions."""
     masks: Array | None = field(repr=False)
@@ -152,10 +157,9 @@ class Collector:
 
     An environment that raises or gives NaN is built again, and its episode is listed in `failures`.
     A worker that is lost or hangs is replaced. Where its episodes cannot be played again, the next
-    rollout begins new ones with no flag to say so, which `gae` allows for. Iterating raises
-    `WorkerLost` if one rollout keeps killing its worker. It raises `RovingError` if the policy
-    raises or gives NaN, after three hangs in a row, and when failures spoil three rollouts in a
-    row.
+    rollout begins new ones, and says so in `continues`. Iterating raises `WorkerLost` if one
+    rollout keeps killing its worker. It raises `RovingError` if the policy raises or gives NaN,
+    after three hangs in a row, and when failures spoil three rollouts in a row.
 
     Args:
         env: A Gymnasium id, a function that returns an environment, or an `rl.Batched`.
@@ -282,6 +286,7 @@ class Collector:
             self.observation_space, self.action_space = env.observation_space, env.action_space
         self._layout = layout = Layout(environment, self.observation_space)
         self._pieces = pieces = options.pieces(workers.count)
+        self._is_synchronous = not options.asynchronous
         self._taken: list[Rollout] = []
         queue_size = pieces if options.asynchronous else None
         batch_size = options.batch_size or own_policy.default_batch_size(layout)
@@ -385,7 +390,7 @@ class Collector:
     def _collected(self, rollout: Rollout, version: int) -> CollectedRollout:
         steps, extras = rollout.steps, dict(rollout.extras)
         layout, parts = self._layout, self._layout.parts(steps.observations)
-        masks, states = layout.masks(parts), None
+        masks, states, continues = layout.masks(parts), None, np.asarray(rollout.continues)
         if self._state_size:
             goes_on = (steps.valid & ~steps.terminated)[..., None]
             states = np.concatenate([steps.lstm_state, np.where(goes_on, extras[STATE], 0)[:-1]])
@@ -398,6 +403,7 @@ class Collector:
             terminated=steps.terminated,
             truncated=rollout.truncated,
             valid=steps.valid,
+            continues=continues & self._is_synchronous,
             extras=extras,
             masks=None if masks is None else masks[:-1],
             next_masks=None if masks is None else masks[1:],

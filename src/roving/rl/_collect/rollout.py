@@ -57,6 +57,8 @@ class Rollout(NamedTuple):
     """(T, N): whether the step was the last of a truncated episode. Actors always give it."""
     extras: Mapping[str, Array] = {}
     """(T, N, ...): whatever else a policy of the user's own said of each step."""
+    continues: Array | None = None
+    """(N,): whether the column goes on from its actor's last rollout, if there is one agent."""
     by_policy: Mapping[str, "Rollout"] = {}
     """With several agents, each learnt policy's rollout. The grid here is then the first one's."""
 
@@ -145,7 +147,7 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
     if names := rollouts[0].by_policy:
         joined = {name: side_by_side([each.by_policy[name] for each in rollouts]) for name in names}
         return Rollout.of_policies(joined, [one for each in rollouts for one in each.episodes])
-    steps, discounted, versions, episodes, errors, truncated, extras, _ = zip(
+    steps, discounted, versions, episodes, errors, truncated, extras, continues, _ = zip(
         *rollouts, strict=True
     )
     return Rollout(
@@ -156,6 +158,7 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
         None if errors[0] is None else np.concatenate(errors, axis=1),
         None if truncated[0] is None else np.concatenate(truncated, axis=1),
         {name: np.concatenate([each[name] for each in extras], axis=1) for name in extras[0]},
+        None if continues[0] is None else np.concatenate(continues),
     )
 
 

@@ -18,11 +18,12 @@ from torch import nn
 from torch.nn import functional
 
 from roving import UsageError, rl
+from roving.rl._configure import configure
 from roving.rl._envs.environment import actions_of, observations_of
 from roving.rl._policy import masks
 from roving.rl._policy.layers import Architecture, Convolution
 from roving.rl._policy.own_network import OwnNetwork
-from roving.rl._policy.spaces import BoxObservations
+from roving.rl._policy.spaces import BoxObservations, Composite
 from roving.rl._policy_files import load_start
 from roving.runs import checkpoint_paths, read_checkpoint
 
@@ -115,6 +116,11 @@ def test_a_traced_module_computes_what_it_did_in_actors_checkpoints_and_pytorch(
 def test_what_cannot_be_carried_is_refused_by_name(function, message):
     with pytest.raises(UsageError, match=message):
         OwnNetwork.of(Applied(function), BoxObservations((4,)))
+
+
+def test_a_module_that_fails_on_a_dict_is_shown_its_parts():
+    with pytest.raises(UsageError, match=r"batch of shape \{'board': \(5, 2, 2\)\}"):
+        OwnNetwork.of(nn.Linear(4, 4), Composite(("board",), (BoxObservations((2, 2)),)))
 
 
 def test_an_edited_module_is_told_from_one_with_other_weights():
@@ -269,13 +275,12 @@ def test_a_model_of_stable_baselines_acts_as_it_did(algorithm, kind, env, tmp_pa
     model = algorithm(kind, env, seed=0)
     if hasattr(model, "replay_buffer"):  # Steps leave a mark that in PPO means VecNormalize.
         model.learn(4)
-        (tmp_path / "vecnormalize.pkl").touch()
     for parameter in model.policy.parameters():
         nn.init.normal_(parameter, 0, 0.1)
     model.save(path := tmp_path / "model.zip")
     ours = observations_of("", env.observation_space), actions_of("", env.action_space)
     batch = batch_of(env.observation_space, 20)
-    policy = load_start(str(path), *ours)
+    policy = load_start(str(path), *ours, is_raw=True)
     assert np.allclose(
         policy.act_batch(batch), model.predict(batch, deterministic=True)[0], atol=1e-5
     )
@@ -304,22 +309,30 @@ class Far(gymnasium.Env):
     ("low", "dtype", "shows"), [(20, "f4", True), (-30, "f8", True), (-30, "f4", False)]
 )
 def test_a_dqn_whose_normaliser_may_be_lost_is_refused(low, dtype, shows, tmp_path):
-    def loaded(envs):
+    def loaded(envs, is_raw=False):
         sb3.DQN("MlpPolicy", envs, buffer_size=9).learn(4).save(path := tmp_path / "model.zip")
         ours = observations_of("", envs.observation_space), actions_of("", envs.action_space)
-        return load_start(str(path), *ours)
+        return load_start(str(path), *ours, is_raw=is_raw)
 
     envs = make_vec_env(lambda: Far(low, dtype))
     with pytest.raises(UsageError, match="zip was trained under" if shows else "does not show"):
         loaded(VecNormalize(envs))
     if dtype == "f4":  # Any other type shows that there was no normaliser.
-        with pytest.raises(UsageError, match=r"does not show.*touch .*vecnormalize\.pkl"):
+        with pytest.raises(UsageError, match=r"does not show.*set normalize=false"):
             loaded(envs)
-        (tmp_path / "vecnormalize.pkl").touch()
     if shows:
         with pytest.raises(UsageError, match="zip was trained under"):
-            loaded(VecNormalize(envs))
-    assert not loaded(envs).observation_mean.any()
+            loaded(VecNormalize(envs), is_raw=True)
+    assert not loaded(envs, is_raw=dtype == "f4").observation_mean.any()
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "es"])
+def test_normalize_false_says_that_a_model_had_no_normaliser(algorithm, tmp_path):
+    sb3.DQN("MlpPolicy", "Acrobot-v1", buffer_size=9, seed=0).learn(4).save(tmp_path / "m.zip")
+    settings = {"init_from": str(tmp_path / "m.zip"), "hidden": [64, 64], "activation": "relu"}
+    with pytest.raises(UsageError, match="set normalize=false"):
+        configure(algorithm, "Acrobot-v1", settings)
+    assert configure(algorithm, "Acrobot-v1", settings | {"normalize": False}).warm_start
 
 
 class Planted:

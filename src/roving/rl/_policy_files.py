@@ -121,11 +121,15 @@ def _read_saved(run: str | os.PathLike[str]) -> SavedPolicy:
 
 
 def load_start(
-    path: str, observations: Observations, actions: Actions, agent: str | None = None
+    path: str,
+    observations: Observations,
+    actions: Actions,
+    agent: str | None = None,
+    is_raw: bool = False,
 ) -> Policy:
     """Read the policy that `init_from` names, for an environment or an agent with these spaces."""
     if path.lower().endswith(".zip"):
-        return read_sb3_policy(path, observations, actions).for_observations(observations)
+        return read_sb3_policy(path, observations, actions, is_raw).for_observations(observations)
     return policy_for(load_saved(path).policy, agent).for_observations(observations)
 
 

@@ -43,7 +43,7 @@ def for_gradients(config: RunConfig, architecture: Architecture) -> Policy | Non
         return None
     env, settings, where = config.environment, config.settings, f"The policy in {path}"
     with about_setting("init_from"):
-        policy = load_start(path, env.observations, env.actions, env.agent)
+        policy = load_start(path, env.observations, env.actions, env.agent, config.is_raw)
         refuse_other_layers(policy, architecture, where)
         _refuse_other_activation(path, policy.architecture.activation, architecture)
         if env.is_image and not settings.normalize:
@@ -66,11 +66,12 @@ def for_evolution(algorithm: Algorithm[Any, Any]) -> tuple[Vector, Moments] | No
     """Make the first parameters and statistics from the MLP that `init_from` names."""
     if (path := algorithm.config.starts_from) is None:
         return None
+    architecture, is_raw = algorithm.architecture, algorithm.config.is_raw
     with about_setting("init_from"):
         if not algorithm.config.trains_here:  # The new policy may be too large for this machine.
-            _read_mlp(path, algorithm.architecture)
+            _read_mlp(path, architecture, is_raw)
             return None
-        parameters, moments = grow_mlp(path, algorithm.architecture, algorithm.initial_parameters())
+        parameters, moments = grow_mlp(path, architecture, algorithm.initial_parameters(), is_raw)
     _warn_of_min_std(path, moments, algorithm.settings.observation_min_std)
     return parameters, moments
 
@@ -143,9 +144,13 @@ class _SavedMlp(NamedTuple):
         return (len(self.mean), *(len(layer.weight) for layer in self.layers))
 
 
-def _read_mlp(path: str, architecture: Architecture) -> _SavedMlp:
+def _read_mlp(path: str, architecture: Architecture, is_raw: bool) -> _SavedMlp:
     """Read the MLP in `path`, and refuse it unless it fits inside `architecture`."""
-    saved = (_from_snapshot if is_hdf5(path) else _from_run)(path, architecture)
+    saved = (
+        _from_snapshot(path, architecture)
+        if is_hdf5(path)
+        else _from_run(path, architecture, is_raw)
+    )
     saved = _for_v5(saved, seen(architecture.observations).size)
     _check_fit(path, saved, architecture)
     arrays = saved.mean, saved.std, *(part for layer in saved.layers for part in layer)
@@ -154,12 +159,14 @@ def _read_mlp(path: str, architecture: Architecture) -> _SavedMlp:
     return saved
 
 
-def grow_mlp(path: str, architecture: Architecture, initial: Vector) -> tuple[Vector, Moments]:
+def grow_mlp(
+    path: str, architecture: Architecture, initial: Vector, is_raw: bool = False
+) -> tuple[Vector, Moments]:
     """Make the first parameters and statistics of `architecture` from the MLP in `path`.
 
     As in the ES starter, a smaller policy fills a corner of each layer, and `initial` the rest.
     """
-    saved = _read_mlp(path, architecture)
+    saved = _read_mlp(path, architecture, is_raw)
     size, parameters = architecture.observations.size, initial.copy()
     for ours, theirs in zip(architecture.layers(parameters), saved.layers, strict=True):
         outputs, inputs = theirs.weight.shape
@@ -170,8 +177,8 @@ def grow_mlp(path: str, architecture: Architecture, initial: Vector) -> tuple[Ve
     return parameters, _as_moments(np.pad(saved.mean, added), np.pad(saved.std, added))
 
 
-def _from_run(path: str, architecture: Architecture) -> _SavedMlp:
-    policy = load_start(path, architecture.observations, architecture.actions)
+def _from_run(path: str, architecture: Architecture, is_raw: bool) -> _SavedMlp:
+    policy = load_start(path, architecture.observations, architecture.actions, is_raw=is_raw)
     theirs = policy.architecture
     if not theirs.is_mlp:
         raise UsageError(f"{path} holds {policy}, and evolution can start only from an MLP.")

@@ -9,7 +9,6 @@ import io
 import json
 import pickle
 import re
-import shlex
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
@@ -40,13 +39,18 @@ _SAC = "actor.mu", "actor.latent_pi.", "actor.features_extractor."
 _DQN = "", "q_net.q_net.", "q_net.features_extractor."
 
 
-def read_sb3_policy(path: str, observations: Observations, actions: Actions) -> Policy:
-    """Read the policy of PPO, A2C, SAC or DQN, to act in an environment that has these spaces."""
+def read_sb3_policy(
+    path: str, observations: Observations, actions: Actions, is_raw: bool
+) -> Policy:
+    """Read the policy of PPO, A2C, SAC or DQN, to act in an environment that has these spaces.
+
+    With `is_raw`, a model that leaves it in doubt is taken to have had no `VecNormalize`.
+    """
     file = Path(path).expanduser()
     try:
         with zipfile.ZipFile(file) as archive:
             facts, tensors = json.loads(archive.read("data")), _state(archive.read("policy.pth"))
-        statistics = _statistics(file, facts) if facts.get("_last_original_obs") else None
+        statistics = _statistics(file, facts, is_raw) if facts.get("_last_original_obs") else None
         return _policy(facts, tensors, statistics, observations, plain_actions(actions))
     except _Unsuited as problem:
         raise UsageError(f"The Stable-Baselines3 model {path} {problem}") from None
@@ -161,22 +165,21 @@ def _weights(
     return weights
 
 
-def _statistics(model: Path, facts: dict[str, Any]) -> tuple[Array, Array, float] | None:
+def _statistics(
+    model: Path, facts: dict[str, Any], is_raw: bool
+) -> tuple[Array, Array, float] | None:
     """The mean, scale and bound of the `VecNormalize` that is saved beside a model."""
     near = [*model.parent.glob("*.pkl"), *model.with_suffix("").glob("*.pkl")]
     found = [path for path in near if "vecnormalize" in re.sub(r"[\W_]", "", path.name.lower())]
     # SAC and DQN keep their last original observation with or without VecNormalize.
     verdict = _was_normalised(facts) if "buffer_size" in facts else True
-    is_denied = any(not path.stat().st_size for path in found)
-    if verdict is False or (verdict is None and is_denied):
+    if verdict is False or (verdict is None and is_raw and not found):
         return None
     if verdict is None and not found:
         raise _Unsuited(
             "does not show whether it was trained under VecNormalize. If it was, put its "
-            "statistics beside it as vecnormalize.pkl. If it was not, say so with an empty file: "
-            f"`touch {shlex.quote(str(model.parent / 'vecnormalize.pkl'))}`."
+            "statistics beside it as vecnormalize.pkl. If it was not, set normalize=false."
         )
-    found = [path for path in found if path.stat().st_size]
     # A callback's checkpoints share a folder, and are told apart by their number of steps.
     numbers = re.findall(r"\d+_steps", model.name)
     found = [path for path in found if re.findall(r"\d+_steps", path.name) == numbers]

@@ -93,7 +93,9 @@ class TracedModule:
                         f"Network {self._name} has {key} of {tensor.dtype}. Make it float32."
                     )
             # This also gives lazy layers their weights.
-            with self._refusing(f"failed on a batch of shape {tuple(self._example.shape)}"):
+            with self._refusing(
+                f"failed on a batch of shape {_shapes(self._space, self._example)}"
+            ):
                 features = module(self._example)
         if not isinstance(features, torch.Tensor) or features.shape[:1] != self._example.shape[:1]:
             gave = tuple(features.shape) if torch.is_tensor(features) else type(features).__name__
@@ -248,6 +250,13 @@ def _parts(space: Observations, rows: torch.Tensor) -> Any:
     if isinstance(space, Composite):
         return space.member([_parts(part, rows[:, span]) for part, span in spans(space)])
     return rows.reshape(-1, *space.shape or [1]) if _is_box(space) else rows
+
+
+def _shapes(space: Observations, rows: torch.Tensor) -> Any:
+    """The shape of what the module is given, in a dict or a tuple as `_parts` has it."""
+    if isinstance(space, Composite):
+        return space.member([_shapes(part, rows[:, span]) for part, span in spans(space)])
+    return tuple(_parts(space, rows).shape)
 
 
 def _is_box(space: Observations) -> bool:

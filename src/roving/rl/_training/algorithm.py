@@ -459,6 +459,11 @@ class RunConfig:
         """`init_from`, unless the run resumes: then it is not needed, and may be gone."""
         return None if checkpoint_paths(self.path) and not self.fresh else self.settings.init_from
 
+    @property
+    def is_raw(self) -> bool:
+        """Whether the user, and not only a preset, has set `normalize=false`."""
+        return "normalize" in self.given and not self.settings.normalize
+
     def record(self) -> Record:
         """Describe the run for `run.json`."""
         functions = self.functions.items()
@@ -485,7 +490,7 @@ class RunConfig:
         if self.starts_from:
             with suppress(RovingError):
                 spaces = self.environment.observations, self.environment.actions
-                return load_start(self.starts_from, *spaces, self.environment.agent)
+                return load_start(self.starts_from, *spaces, self.environment.agent, self.is_raw)
         for path in [] if self.fresh else sorted(checkpoint_paths(self.path), reverse=True):
             with suppress(RovingError):
                 return latest_in(read_checkpoint(path)).policy

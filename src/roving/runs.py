@@ -70,9 +70,18 @@ def find_run(run: str | os.PathLike[str]) -> Path:
     Raises:
         UsageError: There is no such run. The message suggests the nearest name.
     """
-    from roving._runs.run import up_to_date  # It imports the backends, which training does not.
+    # These import the backends, which training does not need.
+    from roving._runs import index
+    from roving._runs.run import up_to_date
 
-    return find(up_to_date(run))
+    path = up_to_date(run)
+    try:
+        return find(path)
+    except UsageError:  # A sweep's run has a folder that is named after its parameters.
+        named = [entry for entry in index.entries() if entry.sweep and entry.name == str(run)]
+        if here := [e for e in named if Path(e.local).parent.parent == RUNS.absolute()] or named:
+            return find(up_to_date(here[-1].local))
+        raise
 
 
 def find_runs(name: str) -> list[Path]:

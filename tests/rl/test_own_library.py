@@ -10,6 +10,7 @@ import pytest
 
 import roving
 from roving import runs
+from roving._runs import index
 
 
 def example(module):
@@ -27,6 +28,17 @@ def test_a_loop_resumes_from_its_checkpoint_and_is_found_by_name(tmp_path, monke
     assert [row["iteration"] for row in rows] == [1, 2, 3, 4, 5, 6]
     assert runs.best_checkpoint(folder).facts["iteration"] == 6
     assert runs.read_record(folder).state == "finished"
+
+
+def test_a_run_of_a_sweep_is_found_by_the_name_in_its_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, project in enumerate((tmp_path, tmp_path / "other")):
+        (folder := project / "runs/tuning/seed=3").mkdir(parents=True)
+        facts = {"id": f"tuning{number}", "created": number, "local": str(folder), "command": []}
+        index.save(index.Entry(name="tuning-3", sweep="tuning", is_local=True, **facts))
+    assert runs.find_run("tuning-3") == tmp_path / "runs/tuning/seed=3"
+    with pytest.raises(roving.UsageError, match="tuning-4"):
+        runs.find_run("tuning-4")
 
 
 def test_a_struct_of_ones_own_is_read_from_text_and_checked():

@@ -53,6 +53,12 @@ def test_seeds_make_one_curve_and_labels_say_only_what_differs():
     assert labels("runs") == labels("a0", "runs/a0", "a1", "b", "c") == expected
 
 
+def test_self_play_is_never_drawn_by_its_return_unasked():
+    trained("short", {1: 0, 2: 0}, algorithm="ppo", self_play=True)
+    with pytest.raises(UsageError, match="no line with both rating and steps"):
+        chart(["short"])
+
+
 def test_a_run_from_before_a_setting_existed_joins_the_band():
     trained("old", {1: 1})
     trained("new", {1: 1}, seed=1, min_steps=None)

@@ -158,8 +158,8 @@ def _keep(runs: list[_Run], keys: Sequence[str], lack: str) -> list[_Run]:
 
 def _usual_metric(runs: list[_Run], x: str, logged: list[str]) -> str:
     choices = [key for key in logged if key not in (x, *_USUAL_X)]
-    if all(_has(run, "rating") for run in runs):  # A return says nothing of self-play.
-        return "rating"
+    if all(_has(run, "rating") or run.experiment.get("self_play") for run in runs):
+        return "rating"  # A return says nothing of self-play.
     usual = [key for key in _USUAL_METRICS if key in choices]
     # A short run may not have had two evaluations yet.
     ample = [key for key in usual if all(len(run.series(x, key).x) > 1 for run in runs)]

@@ -118,6 +118,7 @@ def test_appo_takes_turns_with_masks_a_schedule_a_call_and_a_network_of_ones_own
         out=tmp_path,
         workers=1,
         steps=400,
+        self_play=False,
         network="tests.rl.toy_network:network",
         learning_rate=lambda steps: 1e-3 / (1 + steps),
         callback=raise_bonus,

@@ -163,6 +163,47 @@ def test_a_person_sees_the_board_and_outlasts_bad_input_and_its_end(saved, capfd
     )
 
 
+class Drawn(Duel):
+    def __init__(self):
+        super().__init__()
+        self.metadata, self.render_mode = {"render_modes": ["ansi"]}, None
+
+    def step(self, action):
+        assert self.render_mode is None
+        super().step(action)
+
+    def render(self):
+        return self.render_mode and f"{self.made} moves were made."
+
+
+def env():
+    return Drawn()
+
+
+def test_a_person_sees_the_games_own_text(capfd, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("0\n1\n"))
+    rl.evaluate(lowest_first(Drawn), Drawn, against="human")
+    said = capfd.readouterr().out
+    assert "2 moves were made.\nYour move (0 1): \n3 moves were made.\nYou win." in said
+
+
+@pytest.mark.parametrize("form", ["{}:Drawn", "{}:env", "pettingzoo:{}:env"])
+def test_a_game_is_named_by_its_class_or_its_env_function(form, tmp_path):
+    game = resolve_any(name := form.format(__name__))
+    spec, path = game.spec(None), tmp_path / "lowest.safetensors"
+    path.write_bytes(encode(SavedPolicy(lowest_first(name), spec, 7).to_checkpoint()))
+    assert spec.environment == name
+    assert rl.evaluate(path, against=lambda seen: 1, episodes=2).losses == 2
+
+
+def test_a_name_cannot_call_just_anything(tmp_path):
+    assert resolve_any("gymnasium.envs.classic_control:PendulumEnv", {"g": 2}).make().g == 2
+    for name in "os:mkdir", "pettingzoo:os:mkdir", "zipfile:ZipFile":
+        with pytest.raises(UsageError, match=r"Unknown .* module:Class"):
+            resolve_any(name, {"path": str(tmp_path / "made")})
+    assert not list(tmp_path.iterdir())
+
+
 def test_columns_are_numbered_and_other_observations_are_shown_as_they_are():
     moves = spaces.Discrete(3, 0)
     planes = np.array([[[0, 0], [0, 0], [0, 0]], [[0, 1], [1, 0], [0, 0]]])

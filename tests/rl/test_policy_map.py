@@ -13,6 +13,7 @@ from roving.rl._experiments import from_words
 
 pytest.importorskip("pettingzoo")
 pytest.importorskip("jax")
+from pettingzoo import ParallelEnv
 from pettingzoo.utils import BaseWrapper
 
 from tests.rl.toy_games import Duel, PaidToMove, Relay, Senses, Shifts, Signals, echo
@@ -48,7 +49,7 @@ def test_a_name_beats_a_pattern_which_beats_the_star(policies, names, learnt):
         ("ppo", Signals, {"policies": {"*": "a", "red_0": lambda x, y: 0}}, "cannot be called"),
         ("ppo", Signals, {"policies": echo}, "a table, and not a function"),
         ("ppo", Shifts, {}, "early and late of Shifts cannot share.*'early=early,late=late'"),
-        ("ppo", Relay, {"state_critic": True}, r"needs a state\(\)"),
+        ("ppo", Relay, {"state_critic": True, "self_play": False}, r"needs a state\(\)"),
         ("ppo", "CartPole-v1", {"policies": {"*": "a"}}, "needs an environment of several"),
         ("ppo", "pettingzoo:classic/conect_four-v3", {}, "mean 'classic/connect_four-v3'"),
         ("ppo", Relay, {"wrappers": [f"{TOYS}:Tripled"]}, "not be built with these wrappers"),
@@ -139,6 +140,34 @@ class InNumbers(BaseWrapper):
         return spaces.Discrete(1)
 
 
+class PaidByLength(Duel):
+    """Both earn more from a long game than the winner takes from the loser."""
+
+    def step(self, action):
+        self.prizes = 10 * self.made + 1, 10 * self.made - 1
+        super().step(action)
+
+
+class PaidToStay(ParallelEnv):
+    """Both are paid a random sum in the first round, and the second is won or lost."""
+
+    possible_agents = ("a", "b")
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.pay = ["a", "b"], 10 * (seed + 1)
+        return {"a": 0, "b": 0}, {"a": {}, "b": {}}
+
+    def step(self, actions):
+        pay, self.pay, ends = self.pay, 0, dict.fromkeys("ab", not self.pay)
+        self.agents = self.agents if pay else []
+        return {"a": 0, "b": 0}, {"a": pay or 1, "b": pay or -1}, ends, ends, {"a": {}, "b": {}}
+
+
 @pytest.mark.parametrize(
     ("make", "wrappers", "is_zero_sum"),
     [
@@ -148,6 +177,8 @@ class InNumbers(BaseWrapper):
         pytest.param(Wordy, [f"{__name__}:InNumbers"], True, id="unfit without its wrapper"),
         pytest.param(partial(Duel, (1, 1)), [], False, id="both gain"),
         pytest.param(partial(Duel, (1, 1), 400), [], False, id="both gain at last"),
+        pytest.param(PaidByLength, [], None, id="shaped heavily by the game"),
+        pytest.param(PaidToStay, [], None, id="shaped heavily by a parallel game"),
         pytest.param(partial(Duel, (0, 0)), [], None, id="never rewarded"),
     ],
 )

@@ -27,7 +27,10 @@ def evaluate(
     run: PolicyArgument,
     against: Annotated[
         str | None,
-        Option(metavar="random|RUN|human", help="Play a match, from each side of a game in turn."),
+        Option(
+            metavar="OPPONENT",
+            help="Play a match against random, human, a run or module:function, from each side.",
+        ),
     ] = None,
     opening_moves: Annotated[
         str | None,

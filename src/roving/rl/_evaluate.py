@@ -272,7 +272,8 @@ def _no_environment(run: object, name: str) -> UsageError:
         )
     return UsageError(
         f"{run} was trained on {name} from a Python function, which a checkpoint cannot hold. "
-        "Play it from Python, with rl.evaluate(run, function) or rl.load_policy(run)."
+        "Give rl.evaluate that function after the run, or name the environment to `roving eval`, "
+        "as in --set env=module:Class."
     )
 
 

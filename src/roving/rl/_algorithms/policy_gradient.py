@@ -173,7 +173,8 @@ def _plays_itself(config: RunConfig) -> bool:
         raise SettingError(
             "self_play",
             f"Random play does not show whether the two agents of {config.environment.name} are "
-            "rivals, since it earned nothing, or returns that only nearly cancel. Set "
-            "self_play=true if one wins when the other loses, and otherwise self_play=false.",
+            "rivals, since it earned nothing, or returns that are not equal and do not cancel. Set "
+            "self_play=true if one wins when the other loses, and otherwise self_play=false. A "
+            "match is won by the higher return, so put any shaping in a wrapper.",
         )
     return agents.is_zero_sum

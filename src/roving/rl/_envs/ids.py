@@ -1,4 +1,4 @@
-"""Find an environment by its id, in Gymnasium's registry or in PettingZoo's."""
+"""Find an environment by its id in Gymnasium's registry or PettingZoo's, or by its class."""
 
 import importlib
 import re
@@ -12,8 +12,28 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from gymnasium.error import DependencyNotInstalled
 
 from roving.rl._envs.errors import import_for
+from roving.rl._envs.wrappers import has_agents
 from roving.rl._extra import PETTINGZOO, is_atari, require_extra
 from roving.settings import SettingError, unknown
+
+_PETTINGZOO_FUNCTIONS = "env", "parallel_env", "raw_env"
+
+
+def _own_maker(given: str, args: Mapping[str, Any], refusal: Exception) -> Callable[[], Any]:
+    """The maker of `module:Class`, or of a function with a name that PettingZoo's modules use.
+
+    A checkpoint names it, and must not be able to call just anything.
+    """
+    module, _, name = given.removeprefix(PETTINGZOO).rpartition(":")
+    found = vars(importlib.import_module(module)).get(name) if module else None
+    is_class = isinstance(found, type) and (issubclass(found, gymnasium.Env) or has_agents(found))
+    if callable(found) and (is_class or name in _PETTINGZOO_FUNCTIONS):
+        return partial(found, **args)
+    raise SettingError(
+        "env",
+        f"{refusal} Name one of your own as module:Id or module:Class, or as module:env if a "
+        "function called env returns it.",
+    )
 
 
 def gymnasium_maker(given: str, args: Mapping[str, Any]) -> tuple[str, Callable[[], Any]]:
@@ -29,7 +49,7 @@ def gymnasium_maker(given: str, args: Mapping[str, Any]) -> tuple[str, Callable[
             env_id = get_env_id(namespace, task, find_highest_version(namespace, task))
     if env_id not in gymnasium.registry:
         choices = map(newest_id, gymnasium.registry.values())
-        raise SettingError("env", str(unknown("environment", env_id, choices)))
+        return given, _own_maker(given, args, unknown("environment", env_id, choices))
     spec = gymnasium.registry[env_id]
     # Workers get the whole spec, since the id may be registered in this process only.
     make = partial(_make_from_spec, module, spec, args)
@@ -80,7 +100,7 @@ def pettingzoo_maker(source: str, args: Mapping[str, Any]) -> tuple[str, Callabl
     if not found:
         ids = _registry(module)
         names = ids if "/" in wanted else [each.rpartition("/")[2] for each in ids]
-        raise SettingError("env", str(unknown("PettingZoo environment", given, names)))
+        return source, _own_maker(source, args, unknown("PettingZoo environment", given, names))
     spec = max(found, key=lambda each: each.version or 0)
     return f"{PETTINGZOO}{module}{module and ':'}{spec.id}", partial(_make_pettingzoo, spec, args)
 

@@ -29,12 +29,11 @@ from roving.rl._envs.environment import (
     resolve,
 )
 from roving.rl._envs.fingerprint import source_code
-from roving.rl._envs.games import IDLE, TRUNCATED, TURN, Games
+from roving.rl._envs.games import IDLE, TERMINATED, TRUNCATED, TURN, Games
 from roving.rl._envs.particles import particles_for
 from roving.rl._envs.pettingzoo import BrokenRule, PettingZooGames, make_copies
 from roving.rl._envs.sample import Sample
 from roving.rl._envs.wrappers import is_a
-from roving.rl._extra import is_pettingzoo
 from roving.rl._math.randomness import seed_globals
 from roving.rl._policy import masks
 from roving.rl._policy.flat import decoder
@@ -68,7 +67,7 @@ def _describe(source: EnvSource, name: str, make: Callable[[], Any], env: Any) -
     from roving.rl._envs.pettingzoo_wrappers import may_be_shaped, refuse_hidden_last
 
     inner = env.unwrapped
-    if is_pettingzoo(source):
+    if isinstance(source, str):
         task = name.rpartition(":")[2].rpartition("/")[2].rpartition("-v")[0] or None
     else:
         name, task = getattr(env, "metadata", {}).get("name") or type(inner).__name__, None
@@ -109,10 +108,11 @@ def _tried(name: str, make: Callable[[], Any], env: Any) -> Agents:
         agents = replace(agents, observations=described, described=described)
         seen = _play_at_random(name, make, agents)
     rows, samples = tuple(tuple(each.tolist()) for each in seen.returns), tuple(seen.samples)
-    return replace(agents, random_returns=rows, samples=samples, is_zero_sum=_is_zero_sum(seen))
+    is_zero_sum = _is_zero_sum(seen, agents.is_turn_based)
+    return replace(agents, random_returns=rows, samples=samples, is_zero_sum=is_zero_sum)
 
 
-def _is_zero_sum(seen: "_Seen") -> bool | None:
+def _is_zero_sum(seen: "_Seen", is_turn_based: bool) -> bool | None:
     """Whether returns add up to 0, or the agents divide a fixed prize, as of 1 for a win."""
     rewarded = np.array([each for each in seen.returns if each.any()])
     if not len(rewarded):
@@ -121,9 +121,11 @@ def _is_zero_sum(seen: "_Seen") -> bool | None:
     is_enough = len(rewarded) >= _EPISODES // 2
     if np.allclose(totals, 0, atol=1e-6) or (is_enough and np.ptp(totals) < 1e-6 < ranges.max()):
         return True
-    # Rivals whose game shapes its own rewards still gain mostly at each other's cost.
-    can_compare = is_enough and len(ranges) == 2 and ranges.all()
-    return None if can_compare and np.corrcoef(rewarded.T)[0, 1] < _RIVALS_CORRELATION else False
+    if len(ranges) != 2 or np.allclose(*rewarded.T):
+        return False
+    # A game may shape its own rewards so heavily that rivals' returns rise and fall together.
+    is_opposed = is_enough and ranges.all() and np.corrcoef(rewarded.T)[0, 1] < _RIVALS_CORRELATION
+    return None if is_turn_based or seen.has_loser or is_opposed else False
 
 
 def _agents_of(name: str, env: Any) -> Agents:
@@ -181,7 +183,8 @@ class _Seen:
     def __init__(self, agents: Agents) -> None:
         self.returns: list[Any] = []
         """Each agent's return in each episode, as far as that was played."""
-        self.has_failed = False
+        self.has_failed = self.has_loser = False
+        """The second is whether a game has ended with one agent's gain and another's loss."""
         self.has_mask: dict[int, bool] = {}
         """For each agent that has had a turn, whether its info had a mask at the first."""
         # Those with one space must keep one, or they could no longer share a policy.
@@ -216,6 +219,8 @@ def _play_at_random(name: str, make: Callable[[], Any], agents: Agents) -> _Seen
                     seen.add_turns(games, played)
                     total, played = total + rewards, played + 1
                     plays_on = plays_on and not rewards.any()
+                    if (games.status == TERMINATED).all():
+                        seen.has_loser |= rewards.min() < 0 < rewards.max()
             except BrokenRule as error:
                 raise UsageError(
                     f"Environment {name} breaks PettingZoo's rules. It gave {error} at step "

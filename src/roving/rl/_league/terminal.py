@@ -65,7 +65,7 @@ class _Person(Player):
         observation, mask = play.games.shown(0, self.side)
         space: Any = play.games.agents.actions[self.side]
         legal = np.arange(space.size) if mask is None else np.flatnonzero(mask)
-        _say(f"\n{picture(observation, space)}")
+        self._show(observation, space)
         return np.array([_ask((legal + space.start).tolist())])
 
     def watch(self, play: InPlay, rewards: Array) -> None:
@@ -76,7 +76,19 @@ class _Person(Player):
         if not has_turn.any():
             with suppress(Exception):  # Many games show nothing once they are over.
                 last = self._env.observe(agents.names[self.side])
-                _say(f"\n{picture(last, agents.actions[self.side])}")
+                self._show(last, agents.actions[self.side])
+
+    def _show(self, observation: Any, space: Any) -> None:
+        """Print the game's own text if it has the `ansi` render mode, or else the observation."""
+        game, text = self._env.unwrapped, None
+        if "ansi" in getattr(game, "metadata", {}).get("render_modes", ()):
+            # Only for this call, since many games also render at each step if they have a mode.
+            mode, game.render_mode = getattr(game, "render_mode", None), "ansi"
+            try:
+                text = game.render()
+            finally:
+                game.render_mode = mode
+        _say(f"\n{text if isinstance(text, str) else picture(observation, space)}")
 
 
 def picture(observation: Any, space: Any) -> str:

@@ -58,9 +58,11 @@ def module_parts(module: griffe.Module, described: dict[str, str]) -> Iterator[s
     yield f"## Module {module.path}"
     yield from docstring_parts(module)
     standard, elsewhere, own = [], [], []
-    for name in sorted(map(str, module.exports or ()), key=str.casefold):
-        member = resolved(module.members.get(name))
-        if member is None:
+    # Another name for a thing comes after the thing itself.
+    names = sorted(map(str, module.exports or ()), key=str.casefold)
+    for name in sorted(names, key=lambda name: is_synonym(resolved(module.members.get(name)))):
+        member = meant_by(resolved(module.members.get(name)))
+        if member is None or is_borrowed(member):
             standard.append(f"`{name}`")
         elif heading := described.get(member.path):
             elsewhere.append(f"[`{name}`](#{heading.replace('.', '').lower()})")
@@ -70,10 +72,10 @@ def module_parts(module: griffe.Module, described: dict[str, str]) -> Iterator[s
     if standard:
         yield f"These are the standard library's own: {', '.join(standard)}."
     if elsewhere:
-        yield f"These are described above: {', '.join(elsewhere)}."
+        yield f"These are described under another heading: {', '.join(elsewhere)}."
     for member in own:
         yield f"### {described[member.path]}"
-        yield from object_parts(member)
+        yield from object_parts(described[member.path].rpartition(".")[2], member)
 
 
 def resolved(member: griffe.Object | griffe.Alias | None) -> griffe.Object | None:
@@ -84,16 +86,55 @@ def resolved(member: griffe.Object | griffe.Alias | None) -> griffe.Object | Non
         return None
 
 
-def object_parts(member: griffe.Object) -> Iterator[str]:
+def is_borrowed(member: griffe.Object) -> bool:
+    """Say whether a name is only declared, and comes from the standard library on first use."""
+    return member.is_attribute and member.value is None and not member.docstring
+
+
+def is_synonym(member: griffe.Object | None) -> bool:
+    return member is not None and member.is_attribute and isinstance(member.value, griffe.ExprName)
+
+
+def meant_by(member: griffe.Object | None) -> griffe.Object | None:
+    """Follow `A = B`, and `f = instance.method`, to the definition that has the docstring."""
+    if member is None or not member.is_attribute or member.docstring:
+        return member
+    if is_synonym(member):
+        return resolved(member.parent.members.get(member.value.name)) or member
+    if isinstance(member.value, griffe.ExprAttribute):
+        instance = member.parent[member.value.first.name]
+        return member.parent[instance.value.function.name][member.value.last.name]
+    return member
+
+
+def object_parts(name: str, member: griffe.Object) -> Iterator[str]:
     if member.is_function:
-        yield code(signature(member.name, member.parameters, member.returns), "text")
-    elif member.is_class and (parameters := list(member.parameters)[1:]):
-        yield code(signature(member.name, parameters), "text")
-    if member.is_class and (bases := [base for base in member.mro() if is_exported(base)]):
-        yield f"It extends `{bases[0].name}`."
+        parameters = list(member.parameters)[1 if member.parent.is_class else 0 :]
+        yield code(signature(name, parameters, member.returns), "text")
+    elif member.is_attribute and not member.docstring:
+        yield code(f"{name} = {member.value}", "text")
+    elif member.is_class and is_made_by_users(member) and len(member.parameters) > 1:
+        yield code(signature(name, list(member.parameters)[1:]), "text")
     yield from docstring_parts(member)
     if member.is_class:
+        if bases := [base for base in member.mro() if is_exported(base)]:
+            yield f"Its base class is `{bases[0].name}`."
         yield from member_parts(member)
+
+
+def is_made_by_users(kind: griffe.Class) -> bool:
+    """Say whether a constructor is public. That of a result, which only Roving makes, is not."""
+    owners = [kind, *kind.mro()]
+    is_plain = "dataclass" in kind.labels or kind.name.endswith("Error")
+    return is_plain or any(sections(owner, "parameters") for owner in owners)
+
+
+def sections(member: griffe.Object, kind: str | None = None) -> list[griffe.DocstringSection]:
+    """Return the sections of a docstring, or only those of one kind."""
+    if not member.docstring:
+        return []
+    found = member.docstring.parse(warnings=False, returns_multiple_items=False)
+    return [section for section in found if kind in (None, section.kind.value)]
 
 
 def is_exported(kind: griffe.Class) -> bool:
@@ -108,16 +149,35 @@ def member_parts(kind: griffe.Class) -> Iterator[str]:
         if owner is not kind and is_exported(owner):
             break
         for name, member in owner.members.items():
-            if not name.startswith("_") and not member.is_alias and member.docstring:
+            if name.startswith("_") or member.is_alias:
+                continue
+            if member.docstring or is_field(member):
                 members.setdefault(name, member)
-    if attributes := [member for member in members.values() if member.is_attribute]:
+    attributes = {name: attribute(each) for name, each in members.items() if each.is_attribute}
+    for section in sections(kind, "attributes"):
+        attributes |= {entry.name: item(entry) for entry in section.value}
+    if attributes:
         yield "Attributes:"
-        yield "\n".join(f"- `{each.name}`: {one_line(each.docstring.value)}" for each in attributes)
+        yield "\n".join(attributes.values())
     for method in (member for member in members.values() if member.is_function):
         parameters = list(method.parameters)[0 if "staticmethod" in method.labels else 1 :]
         yield f"#### {kind.name}.{method.name}"
         yield code(signature(method.name, parameters, method.returns), "text")
         yield from docstring_parts(method)
+
+
+def is_field(member: griffe.Object) -> bool:
+    """Say whether a member is a field of a record, such as a named tuple."""
+    owner = member.parent
+    is_record = "__init__" not in owner.members or "dataclass" in owner.labels
+    return is_record and "instance-attribute" in member.labels and bool(member.annotation)
+
+
+def attribute(member: griffe.Attribute) -> str:
+    """Describe an attribute. A field that has no docstring shows its type."""
+    if not member.docstring:
+        return f"- `{member.name}` (`{member.annotation}`)"
+    return f"- `{member.name}`: {one_line(member.docstring.value)}"
 
 
 def signature(name: str, parameters: griffe.Parameters, returns: object = None) -> str:
@@ -137,10 +197,10 @@ def signature(name: str, parameters: griffe.Parameters, returns: object = None) 
 
 
 def docstring_parts(member: griffe.Object) -> Iterator[str]:
-    if not member.docstring:
-        return
-    for section in member.docstring.parse(warnings=False, returns_multiple_items=False):
+    for section in sections(member):
         kind = section.kind.value
+        if kind == "attributes" and member.is_class:
+            continue  # `member_parts` lists them with the others.
         if kind == "text":
             yield section.value
         elif kind == "admonition":
@@ -157,7 +217,14 @@ def docstring_parts(member: griffe.Object) -> Iterator[str]:
 
 
 def example(text: str) -> str:
-    return text if "```" in text else code(textwrap.dedent(text), "python")
+    """Fence an example. A first line that ends in `::` introduces the code below it."""
+    if "```" in text:
+        return text
+    first, _, rest = text.strip().partition("\n")
+    if not first.endswith("::"):
+        return code(textwrap.dedent(text), "python")
+    fenced = code(textwrap.dedent(rest), "python")
+    return fenced if first == "::" else f"{first[:-1]}\n\n{fenced}"
 
 
 def item(entry: griffe.DocstringElement) -> str:

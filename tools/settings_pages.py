@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from markdown_parts import page, table
 
@@ -30,6 +30,8 @@ no flag can be given as `--option KEY=VALUE`.
 ABOUT_ALGORITHMS = f"""
 These settings are keywords of `rl.train`, and keys of `roving train --set` and of
 [experiment files](../how-to/experiment-files.md). `roving train ALGORITHM --help` prints them too.
+Where the default is blank or `none`, the setting is off or the meaning says what happens without
+it.
 
 A preset holds the settings that an algorithm uses for one task in place of its defaults, and the
 steps for which it trains when you give no budget. A task without a preset trains for
@@ -120,8 +122,17 @@ def listed(settings: Iterable[Setting], with_flags: bool = False) -> str:
     rows = []
     for setting in settings:
         flag = [flag_of(setting)] if with_flags else []
-        rows.append([f"`{setting.key}`", *flag, default_of(setting), setting.meaning])
+        rows.append([f"`{setting.key}`", *flag, default_of(setting), meaning_of(setting)])
     return table(heads, rows)
+
+
+def meaning_of(setting: Setting) -> str:
+    if get_origin(setting.declared) is not Literal:
+        return setting.meaning
+    choices = [f"`{choice}`" for choice in get_args(setting.declared)]
+    if all(choice in setting.meaning for choice in choices):
+        return setting.meaning
+    return f"{setting.meaning} It is {', '.join(choices[:-1])} or {choices[-1]}."
 
 
 def flag_of(setting: Setting) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,6 +23,7 @@ _S = TypeVar("_S", bound=Submission)
 _Roles = str | os.PathLike[str] | Mapping[str, Any]
 _OF_GROUPS = {"replicas", "roles", "restarts"}
 _FILES_OF_ROLES = ".yaml", ".yml", ".toml", ".json"
+_AWAITS_PEERS = re.compile(r"(uv run |poetry run |\S*/)?torchrun .*--nnodes[= ](?!1\b)")
 
 
 def submit(
@@ -142,7 +144,13 @@ def arrange(
     if not sources:
         if "restarts" in given:
             raise UsageError("restarts is for a group. Add --replicas N, or use --requeue.")
-        return Submission(given.pop("on", None), given, stem_of(command)), command, {}
+        single = Submission(given.pop("on", None), given, stem_of(command))
+        if (nodes := single.settings.nodes) > 1 and _AWAITS_PEERS.match(" ".join(command)):
+            raise UsageError(
+                "The command starts on only one of its nodes, so torchrun would wait for the "
+                f"others in vain. Add --replicas {nodes}, which starts it on each."
+            )
+        return single, command, {}
     from roving._groups.reading import read
     from roving._groups.submission import GroupSubmission
 

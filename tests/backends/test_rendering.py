@@ -100,6 +100,7 @@ spec:
         ("--on kubernetes --option namespace=a/b", "must be lower-case"),
         ("--on docker -v a:/roving", "DEST of its own"),
         ("--on docker --nodes 2", "on one machine"),
+        ("--on slurm --nodes 2 uv run torchrun --nnodes=2", "Add --replicas 2"),
         ("--on docker -v a:relative", "absolute DEST"),
         ("--on dokcer", "Did you mean 'docker'"),
         ("--image i", "this machine's own Python"),

@@ -25,9 +25,7 @@ COMMAND = re.compile(r"^.*<<END\n(?s:.*?)^END$|^(?:.*\\\n)*.+", re.M)
 # By how they begin.
 NOT_RUN = {
     "make ": "CI runs `make test`, and the demo is `roving train` for two minutes",
-    "pip install": "tests/install installs it",
     "az ": "it needs an Azure account",
-    "aws ": "it needs an AWS account",
     "kubectl apply": "the claim's storage class is Azure's",
     "ssh -L": "it needs a login node",
     "roving cp data results:": "it needs a claim, as tests/clusters/containers has",

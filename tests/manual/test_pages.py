@@ -20,7 +20,7 @@ def test_readme(reader):
     reader.instead |= {"roving dashboard": "roving dashboard --port 0"}
     reader.write("ddp.py", SAYS_ITS_RANK)
     said = reader.follow("roving dashboard")
-    assert said.count(SQUARES) == 3
+    assert said.count(SQUARES) == 4
     assert "[worker-1] rank 1" in said
     assert files(reader, "*.mp4") == ["humanoid.mp4"]
     reader.start("roving dashboard", says="http://127.0.0.1:")

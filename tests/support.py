@@ -19,8 +19,8 @@ def wait_until(condition, what="a condition"):
 
 
 def without_lost_jobs(said):
-    """Whether a job's loss is told before its driver ends depends on the clock."""
-    return re.sub(r"(?m)^The workers' job .*\n?", "", said)
+    """Drop the notices of losses. Whether a job's comes before its driver ends is up to chance."""
+    return re.sub(r"(?m)^(The workers' job|A pool's worker) .*\n?", "", said)
 
 
 def is_gone(pid):

@@ -180,6 +180,23 @@ def test_new_workers_read_the_drivers_data_and_earlier_workers_but_frozen_code(r
     assert run(program, **shipped).startswith("large is not sent to new workers")
 
 
+def test_a_file_that_only_the_driver_has_is_explained(run):
+    program = """
+        def notes(path, change=str):
+            try:
+                pool.apply(lambda: open(change(path)))
+            except FileNotFoundError as error:
+                return "".join(getattr(error, "__notes__", []))
+        with roving.Pool(1) as pool:
+            assert notes("late") == ""
+            Path("late").touch()
+            assert notes("late").startswith("The driver has late, but a job has only a copy")
+            assert notes("late", os.path.abspath).startswith(f"The driver has {os.getcwd()}/late")
+            assert "`include`" in notes("ignored")
+    """
+    assert run(program, ignored="", **{".gitignore": "ignored"}) == ""
+
+
 def test_workers_write_in_folders_that_were_not_shipped(run, tmp_path, monkeypatch):
     program = """
         for folder in ("empty/deep", "full/deep", "data", OUT := roving.run_dir() / "plots"):

@@ -130,6 +130,20 @@ def test_lost_tasks_are_run_again_and_delivered_once(pool, tmp_path):
     assert len(roving.active_children()) == 2
 
 
+def test_tasks_that_run_again_are_told_of_once(scripts):
+    source = """
+        import os, roving
+        def work(name):
+            if not os.path.exists(name):
+                os.mkdir(name)
+                os._exit(3)
+        with roving.Pool(1) as pool:
+            pool.map(work, "ab")
+    """
+    (said,) = scripts.run(source).stderr.splitlines()
+    assert said == "A pool's worker exited with status 3. Its unfinished tasks are run again."
+
+
 def die_at(x, poison, log):
     if x == poison:
         with open(log, "a") as file:

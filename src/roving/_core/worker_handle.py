@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 import threading
@@ -99,8 +100,10 @@ class WorkerHandle:
         return f"{self} {self.ending.cause}."
 
     def advice(self, error: str) -> str:
-        """Return what the driver can add to `error`: why a module is missing from the job."""
+        """Return what the driver can add to `error`: why the job lacks a file or a module."""
         backend, bundle = self.worker_group.backend, self.worker_group.bundle
+        if bundle and (files := re.findall(r"No such file or directory: '([^']+)'$", error, re.M)):
+            return _explain_missing_file(files[-1], bundle.root)
         missing = re.findall(r"No module named '([\w.]+)'", error)
         if not (bundle and missing):
             return ""
@@ -164,3 +167,16 @@ class WorkerHandle:
             except IndexError:
                 return
             callback()
+
+
+def _explain_missing_file(path: str, root: str | None) -> str:
+    """Say why a job lacks a file, if the driver has it. `root` is the folder that was shipped."""
+    if root and (in_copy := path.partition("/code/")[2]) and not os.path.exists(path):
+        path = os.path.join(root, in_copy)
+    if not os.path.exists(path):
+        return ""
+    return (
+        f"The driver has {path}, but a job has only a copy of the working folder, as it was when "
+        "the job started. Write the file before you start the workers. If it is ignored, name it "
+        "in the setting `include`. If it is outside that folder, move it in or put it on a volume."
+    )

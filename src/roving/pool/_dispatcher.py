@@ -250,6 +250,10 @@ class Dispatcher:
             batch.put_back(again)
         else:
             self._put_back(again, have_run=True)
+        ending = dead.handle.ending
+        if again and ending and not (dead.blameless or dead.timed_out or ending.host_lost):
+            # With no name in it, a cause that recurs makes only one notice.
+            notice(f"A pool's worker {ending.cause}. Its unfinished tasks are run again.")
         if not dead.blameless and any(chunk.jobs_filled for chunk in again):
             self.isolation.is_suspended = False
             self.isolation.longest = max(self.isolation.longest, again[0].seconds_run)

@@ -244,7 +244,8 @@ def deliver(chunks: list[Chunk], outcomes: list[Outcome], worker: WorkerHandle) 
     for chunk, (_, failure, parts, values) in zip(chunks, outcomes, strict=True):
         if failure:
             raised = unpack_error(failure, str(worker))
-            if isinstance(raised, ImportError) and (advice := worker.advice(str(raised))):
+            is_missing = isinstance(raised, (ImportError, FileNotFoundError))
+            if is_missing and (advice := worker.advice(str(raised))):
                 raised.add_note(advice)
             fail(chunk, raised)
             continue

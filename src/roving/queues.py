@@ -172,13 +172,17 @@ class _BaseQueue(Reference, Generic[_T]):
                 row = direct.row
                 row[READING] += 1
                 try:
-                    if direct.header[MAY_LEND]:
-                        self._take_from_front(direct, taken)
+                    try:
+                        if direct.header[MAY_LEND]:
+                            self._take_from_front(direct, taken)
+                        if not taken:
+                            queue.take(direct.outlet, sockets.DONT_WAIT, row, taken)
+                    except BlockingIOError:
+                        pass  # A wait in here would show this error in the traceback of Ctrl-C.
                     if not taken:
-                        queue.take(direct.outlet, sockets.DONT_WAIT, row, taken)
-                except BlockingIOError:
-                    attempt = functools.partial(direct.take_within, taken)
-                    self._wait_for_others(attempt, timeout, "write to this queue", bool(row[PUT]))
+                        attempt = functools.partial(direct.take_within, taken)
+                        what = "write to this queue"
+                        self._wait_for_others(attempt, timeout, what, bool(row[PUT]))
                 finally:
                     row[READING] -= 1
                 if taken and self._maxsize and direct.counters.total(WAITING):

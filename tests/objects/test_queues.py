@@ -303,11 +303,12 @@ def test_waiting_for_processes_that_have_ended_names_the_one_that_failed(scripts
         try:
             {wait}
         except mp.WorkerLost as error:
-            print(error)
+            print(error, error.__cause__, repr(error.__context__))
     """
     said = scripts.run(source).stdout
     assert said.startswith(f"No one is left to {what}: Faulty (pid")
-    assert "ZeroDivisionError" in said
+    assert said.count("ZeroDivisionError") == 1
+    assert "BlockingIOError" not in said
 
 
 def test_a_wait_goes_on_while_any_writer_is_left():

@@ -159,5 +159,5 @@ def blame(worker: WorkerHandle | None, kind: type[Exception], problem: str) -> E
         error.__cause__ = None
     else:
         error = kind(f"{problem}: {worker.exit_message()}")
-        error.__cause__ = WorkerLost(worker.exit_message())
+        error.__cause__ = WorkerLost(f"{worker} has ended.")
     return error

@@ -148,7 +148,8 @@ def find(name: str, targets: Iterable[str] = ()) -> type[Backend]:
         return built_in
     if plug_in := _plug_in(name):
         return plug_in
-    raise unknown("backend or target", name, {*names(), *targets})
+    error = unknown("backend or target", name, {*names(), *targets})
+    raise UsageError(f"{error} Your own clusters and hosts are named in roving.toml.")
 
 
 def names() -> list[str]:

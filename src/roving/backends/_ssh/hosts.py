@@ -76,8 +76,8 @@ class HostSet:
         options: SshOptions = self._settings.options
         if not options.hosts:
             raise UsageError(
-                'SSH needs hosts. Set hosts = ["node1", "node2"] in a target, or give '
-                "--option hosts=node1,node2."
+                'SSH needs hosts. Set hosts = ["node1", "node2"] beside backend = "ssh" in a '
+                "target of roving.toml, or give a command --option hosts=node1,node2."
             )
         return options._replace(environment=options.environment or self.usual_environment())
 

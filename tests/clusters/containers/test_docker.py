@@ -113,9 +113,10 @@ def test_of_drivers_that_hold_each_others_gpus_one_gives_way(user):
         assert runs[name].stdout.readline() == "up\n"
     for name in runs:
         user("exec", name, "--", "touch", "/tmp/go")
-    assert "other drivers hold the GPUs that it needs" in runs["second"].communicate(timeout=300)[1]
-    assert runs["first"].communicate(timeout=300)[0] == "5\n"
-    assert [run.returncode for run in runs.values()] == [0, 1]
+    first, second = ("".join(run.communicate(timeout=300)) for run in runs.values())
+    assert [run.returncode for run in runs.values()] == [0, 1], first + second
+    assert "5" in first.splitlines(), first
+    assert "other drivers hold the GPUs that it needs" in second, second
 
 
 @pytest.mark.long

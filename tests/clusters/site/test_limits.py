@@ -58,6 +58,18 @@ def test_a_driver_that_can_never_get_workers_says_so(user, options, limit):
     assert "--workers-on local" in said
 
 
+def test_of_drivers_that_fill_a_limit_between_them_the_newest_gives_way(user, tmp_path):
+    script = f"echo up; until [ -e '{tmp_path}/go' ]; do sleep 0.2; done; python -c '{POOL}'"
+    runs = []
+    for _ in range(2):
+        runs.append(user.start("run", "--on=slurm", "--option=qos=cpu4", "sh", "-c", script))
+        assert runs[-1].stdout.readline() == "up\n"
+    (tmp_path / "go").touch()
+    first, second = (run.communicate(timeout=300)[0] for run in runs)
+    assert [run.returncode for run in runs] == [0, 1], first + second
+    assert "limit of 4 on CPUs (QOSMaxCpuPerUserLimit), and drivers whose workers" in second
+
+
 def test_a_worker_that_is_larger_than_the_limit_is_refused(use):
     use("slurm", qos="cpu4")
     with pytest.raises(roving.RovingError, match=r"limit of 4 on CPUs .* one job needs 6"):

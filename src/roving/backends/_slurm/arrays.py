@@ -81,11 +81,15 @@ class Arrays(BatchWorkerJobs):
         statuses = self.scheduler.statuses_of(rows)
         number = self.scheduler.enclosing_job
         driver = next((row for row in rows.values() if row.number == number), None)
+        deadlock = self._limits.why_give_way(driver, rows.values()) if driver else ""
         for job in self._needs.keys() & rows.keys():
             row = rows[job]
             if row.state == "PENDING" and names_a_limit(row.reason):
                 row = row._replace(amounts=self._added_by(job, row, driver))
-                if why := self._limits.why_never(row.reason, row, driver):
+                if (
+                    why := self._limits.why_never(row.reason, row, [driver] if driver else [])
+                    or deadlock
+                ):
                     statuses[job] = JobStatus("ended", f"can never start: {why}", permanent=True)
         return statuses
 

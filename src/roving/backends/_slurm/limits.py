@@ -1,14 +1,17 @@
 """A site's limits on jobs: telling one that is full for now from one that no wait will satisfy.
 
 Slurm names the limit that holds a job back. Its size then shows whether the job would fit if the
-only other one were the driver's own. Where a site hides its limits, each counts as a wait.
+only other one were the driver's own. Several drivers can also fill a limit between them while their
+workers wait, and then the newest gives way. Where a site hides its limits, each counts as a wait.
 """
 
 import functools
 import getpass
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
+from roving.backends._slurm.sbatch import WORKERS_OF
 from roving.backends._slurm.scheduler import SlurmScheduler
 from roving.backends._slurm.states import Row
 
@@ -40,24 +43,29 @@ class Limits:
         self._scheduler = scheduler
         self._shown: dict[tuple[str, ...], str] = {}
 
-    def why_never(self, reason: str, job: Row, driver: Row | None) -> str:
+    def why_never(self, reason: str, job: Row, drivers: Sequence[Row]) -> str:
         """Say why a job can never get past the limit that `reason` names, or return "".
 
         Args:
             reason: Slurm's words, which need not name a limit.
             job: The job, with the amounts that it would add to the driver's.
-            driver: The job that waits for it, and so will not end first.
+            drivers: The jobs that wait for their workers, and so will not end first.
         """
         if not (found := _REASON.search(reason)) or job.has_choices:
             return ""
         name, noun = _AMOUNTS[found["what"]]
-        needs, held = (
-            {"jobs": 1, **row.amounts}.get(name, 0) if row else 0 for row in (job, driver)
-        )
-        sizes, drivers = self._sizes(found, job), self._sizes(found, driver) if driver else {}
-        verdicts = {
-            owner: held * (owner in drivers) + needs > size for owner, size in sizes.items()
+        if name == "node" and len(drivers) > 1:  # They may share theirs.
+            return ""
+
+        def amount(row: Row) -> float:
+            return {"jobs": 1, **row.amounts}.get(name, 0)
+
+        needs, sizes = amount(job), self._sizes(found, job)
+        held = {
+            owner: sum(amount(row) for row in drivers if owner in self._sizes(found, row))
+            for owner in sizes
         }
+        verdicts = {owner: held[owner] + needs > size for owner, size in sizes.items()}
         # Of two QOS only one counts, and which is the site's choice. Every account above counts.
         if not verdicts or not (any if found["owner"] == "Assoc" else all)(verdicts.values()):
             return ""
@@ -68,16 +76,39 @@ class Limits:
                 f"{limit}, and one job needs {needs:g}. Ask for less, or for another `qos`, "
                 "`account` or `partition`"
             )
+        if len(drivers) > 1:
+            return (
+                f"{limit}, and drivers whose workers all wait have {held[owner]:g}. Run fewer "
+                "drivers at once (--parallel), or use --workers-on local"
+            )
         return (
-            f"{limit}, and the driver's own job has {held:g}. Keep the workers in that job, with "
-            "--workers-on local or --nodes N; or keep the driver out of the queue, with "
+            f"{limit}, and the driver's own job has {held[owner]:g}. Keep the workers in that "
+            "job, with --workers-on local or --nodes N; or keep the driver out of the queue, with "
             "--on local --workers-on TARGET"
         )
+
+    def why_give_way(self, driver: Row, rows: Collection[Row]) -> str:
+        """Say why a driver must give up so that others' workers can start, or return ""."""
+        workers: defaultdict[str, list[Row]] = defaultdict(list)
+        for row in rows:
+            if row.comment.startswith(WORKERS_OF) and row.status.state != "ended":
+                workers[row.comment.removeprefix(WORKERS_OF)].append(row)
+        waiting = [
+            row
+            for row in rows
+            if row.state == "RUNNING"
+            and {each.state for each in workers.get(row.number, ())} == {"PENDING"}
+        ]
+        if len(waiting) < 2 or max(waiting, key=lambda row: int(row.number)) != driver:
+            return ""
+        jobs = (job for row in waiting for job in workers[row.number])
+        reasons = [self.why_never(job.reason, job, waiting) for job in jobs]
+        return reasons[0] if all(reasons) else ""
 
     def why_no_room(self, refusal: str) -> str:
         """Say why a process in a job can never submit another, after this refusal; or return ""."""
         driver = self._own_job
-        if not driver or not (why := self.why_never(refusal, driver, driver)):
+        if not driver or not (why := self.why_never(refusal, driver, [driver])):
             return ""
         # The refused job has no row. It is taken to be where the driver's is, unless the settings
         # say otherwise, or they leave that to the site and other jobs may be the cause.

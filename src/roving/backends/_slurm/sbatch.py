@@ -5,6 +5,7 @@ go as arguments, since `#SBATCH` lines have no sure quoting.
 """
 
 import math
+import os
 import re
 import signal
 from collections.abc import Iterable
@@ -12,6 +13,9 @@ from collections.abc import Iterable
 from roving._errors import UsageError
 from roving.backends import BatchRequest, Settings
 from roving.backends._options import words_of
+
+WORKERS_OF = "roving-workers-of:"
+"""Begins the comment of a workers' job, which then names its driver's job."""
 
 _LETTERS = {
     "a": "array", "A": "account", "c": "cpus-per-task", "d": "dependency", "e": "error",
@@ -144,6 +148,8 @@ def options_for(request: BatchRequest, settings: Settings, folder: str) -> list[
     else:  # The pool replaces a lost worker, so Slurm is not to.
         warning = math.ceil(min(_WORKERS_WARNING, (seconds or math.inf) / 4))
         words += "--no-requeue", f"--signal=B:USR1@{warning}"
+        if driver := os.environ.get("SLURM_JOB_ID"):
+            words.append(f"--comment={WORKERS_OF}{driver}")
     return words + users.words(without=(*_LISTS, "signal", "clusters"))
 
 

@@ -6,9 +6,7 @@ with each request, and installed nowhere.
 
 import abc
 import contextlib
-import io
 import posixpath
-import tarfile
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -33,17 +31,6 @@ from roving.backends import (
 def program(place: list[Any], action: str, *arguments: object) -> str:
     """Return a script that calls one method of a `HostHelper` that is made from `place`."""
     return programs.script("roving._runner.host_helper", place, action, list(arguments))
-
-
-def archive_of(files: Mapping[str, bytes]) -> bytes:
-    """Return a tar archive of these files."""
-    data = io.BytesIO()
-    with tarfile.open(fileobj=data, mode="w") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return data.getvalue()
 
 
 def with_plain_volumes(settings: Settings) -> Settings:

@@ -6,8 +6,10 @@ through the engine's own `exec`, so no port is opened, and the engine decides wh
 
 import contextlib
 import contextvars
+import io
 import json
 import os
+import tarfile
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -42,6 +44,19 @@ def job_runner_files(spec: Mapping[str, object]) -> dict[str, bytes]:
         RUNNER_FILE: programs.script("roving._runner.job_runner").encode(),
         SPEC_FILE: json.dumps(spec).encode(),
     }
+
+
+def archive_of(files: Mapping[str, bytes], owner: tuple[int, int] = (0, 0)) -> bytes:
+    """Return a tar archive of files that are their owner's alone. A folder's name ends in "/"."""
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.uid, member.gid = owner
+            member.mode, member.size = 0o700, len(content)
+            member.type = tarfile.DIRTYPE if name.endswith("/") else tarfile.REGTYPE
+            archive.addfile(member, io.BytesIO(content))
+    return data.getvalue()
 
 
 def command(python: str, *arguments: object) -> list[str]:

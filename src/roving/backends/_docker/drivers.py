@@ -1,11 +1,9 @@
 """Drivers in containers, and their files. A container that has ended keeps them until removed."""
 
 import contextlib
-import io
 import json
 import os
 import shutil
-import tarfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -47,6 +45,7 @@ from roving.backends._docker.client import (
 from roving.backends._docker.gpus import SECONDS_TO_START, Gpus
 from roving.backends._docker.workers import PROXY_VARIABLE, for_proxy, proxy_socket
 from roving.backends._gpus import drivers_beside_a_worker, none_free
+from roving.backends._remote_commands import archive_of
 
 # In place of the engine's defaults, which may rotate the log or keep none.
 _WHOLE_LOG = {
@@ -121,15 +120,9 @@ class DockerDrivers(DriverJobs):
         if spec.secrets:
             files["secrets"] = containers.as_exports(spec.secrets)
         owner = containers.user_and_group(self.settings.options.user)
-        data = io.BytesIO()
-        with tarfile.open(fileobj=data, mode="w") as archive:
-            for name, content in {"": b"", **files}.items():
-                member = tarfile.TarInfo(f"{containers.INBOX}/{name}".strip("/"))
-                member.uid, member.gid = owner
-                member.mode, member.size = 0o700, len(content)
-                member.type = tarfile.REGTYPE if name else tarfile.DIRTYPE
-                archive.addfile(member, io.BytesIO(content))
-        return data.getvalue()
+        folder = containers.INBOX.lstrip("/")
+        placed = {f"{folder}/{name}": content for name, content in {"": b"", **files}.items()}
+        return archive_of(placed, owner)
 
     def status(self, job: str) -> JobStatus | None:
         return starting.status(self._client, job)

@@ -14,7 +14,7 @@ _APPENDED = {"tolerations", "envFrom", "hostAliases"}
 
 # The parts that Roving itself reads. The API server checks the rest.
 class _Metadata(TypedDict, total=False):
-    labels: dict[str, str | None]
+    labels: dict[str, str | None] | None
     annotations: dict[str, str | None] | None
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from roving._errors import QueueFull, RovingError
 from roving.backends import BatchWorkerJobs, JobSpec, JobStatus, Resources
 from roving.backends._slurm.limits import Limits, names_a_limit
-from roving.backends._slurm.scheduler import Node, SlurmScheduler
+from roving.backends._slurm.scheduler import Machine, SlurmScheduler
 from roving.backends._slurm.states import Row
 
 
@@ -20,7 +20,7 @@ class Arrays(BatchWorkerJobs):
         super().__init__(scheduler)
         self._limits = limits
         self._needs: dict[str, Resources] = {}
-        self._grants: dict[Resources, tuple[int, Node | None]] = {}
+        self._grants: dict[Resources, tuple[int, Machine | None]] = {}
 
     def workers_per_job(self, resources: Resources) -> int:
         """Fill a node, if a job for one worker would be given all of it."""
@@ -40,7 +40,7 @@ class Arrays(BatchWorkerJobs):
                 return count
         return 1
 
-    def _grant(self, needs: Resources) -> tuple[int, Node | None]:
+    def _grant(self, needs: Resources) -> tuple[int, Machine | None]:
         """Return the CPUs that such a job would be given, or 0, and the node that would take it."""
         if needs not in self._grants:
             try:
@@ -52,7 +52,7 @@ class Arrays(BatchWorkerJobs):
                 self._grants[needs] = 0, None
         return self._grants[needs]
 
-    def _grant_by_partition(self) -> tuple[int, Node | None]:
+    def _grant_by_partition(self) -> tuple[int, Machine | None]:
         """Go by the partition's description, since Slurm tries no job while the queue is full."""
         name = self.scheduler.chosen("partition").partition(",")[0]
         mark = f"PartitionName={name} " if name else " Default=YES "

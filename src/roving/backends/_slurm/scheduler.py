@@ -48,8 +48,8 @@ class Trial(NamedTuple):
     node: str
 
 
-class Node(NamedTuple):
-    """What one node has for jobs."""
+class Machine(NamedTuple):
+    """What a whole node has for jobs."""
 
     size: Resources
     threads_per_core: int
@@ -195,7 +195,7 @@ class SlurmScheduler(BatchBackend):
             _largest_arrays[cluster] = max(1, min(map(int, limits), default=1001))
         return _largest_arrays[cluster]
 
-    def node(self, name: str) -> Node | None:
+    def node(self, name: str) -> Machine | None:
         """Look up what a node has. Only GPUs of the setting `gpu_type` count, if that is set."""
         facts = dict(re.findall(r"(\w+)=(\S*)", self.show("node", name) if name else ""))
         if "CPUTot" not in facts:
@@ -205,7 +205,7 @@ class SlurmScheduler(BatchBackend):
         gpus = sum(int(count) for kind, count in kinds if wanted in ("", kind))
         memory = int(facts["RealMemory"]) - int(facts.get("MemSpecLimit", 0))
         size = Resources(int(facts.get("CPUEfctv") or facts["CPUTot"]), gpus, memory)
-        return Node(size, int(facts.get("ThreadsPerCore", 1)))
+        return Machine(size, int(facts.get("ThreadsPerCore", 1)))
 
     # What it says of jobs.
 

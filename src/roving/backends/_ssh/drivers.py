@@ -27,6 +27,7 @@ from roving.backends import DriverSpec, JobStatus, Resources, Settings, Streams,
 from roving.backends import _hosts as hosts
 from roving.backends._gpus import drivers_beside_a_worker, none_free
 from roving.backends._hosts import HostDrivers, name_of
+from roving.backends._remote_commands import archive_of
 from roving.backends._ssh.hosts import HostSet, start, together
 
 _SECONDS_FRESH = 0.5
@@ -160,7 +161,7 @@ class SshDrivers(HostDrivers):
         gpus, cpus = int(spec.resources.gpu or 0), math.ceil(spec.resources.cpu or 1)
         if spec.resources.cpu:
             spec = spec._replace(variables=cap_threads({}, cpus) | spec.variables)
-        given = json.dumps(spec.secrets).encode() + b"\n" + hosts.archive_of(hosts.inbox(spec))
+        given = json.dumps(spec.secrets).encode() + b"\n" + archive_of(hosts.inbox(spec))
         shares = {
             host: Share(host=host, gpus=gpus, cpus=cpus, is_pinned=spec.slot is not None)
             for host in names

@@ -274,16 +274,8 @@ class RunsContract(_Fixtures):
         before = engine.jobs()
         user.write("busy.py", BUSY)
         name = f"busy-{os.urandom(2).hex()}"
-        options = (
-            "--on",
-            engine.backend,
-            "-v",
-            user.volume,
-            "--name",
-            name,
-            "--option",
-            "supervised=true",
-        )
+        options = ["--on", engine.backend, "-v", user.volume, "--name", name]
+        options += "--option", "supervised=true"
         said = user("run", *options, "--detach", "--", "python", "busy.py")
         assert (said.stdout, "Its run folder is" in said.stderr) == (f"{name}\n", True)
         assert "is still" in user("run", *options, "true", status=2).stderr

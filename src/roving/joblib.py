@@ -1,8 +1,10 @@
 """A backend for joblib, and so for scikit-learn. Importing this module registers it.
 
-import roving.joblib
-with joblib.parallel_config(backend="roving", n_jobs=32):
-    search.fit(x, y)
+Example:
+    import roving.joblib
+
+    with joblib.parallel_config(backend="roving", n_jobs=32):
+        search.fit(x, y)
 """
 
 from __future__ import annotations

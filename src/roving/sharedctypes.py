@@ -1,8 +1,7 @@
 """Values and arrays that processes share.
 
 On the machine of the process that made them, they are ctypes objects in shared memory. On any
-other, a `_RemoteView` stands for one: each read and write is a call to the maker, and there is no
-memory to view.
+other, each read and write is a call to that process, and there is no memory to view.
 """
 
 from __future__ import annotations

@@ -46,7 +46,7 @@ def evaluate(
         ),
     ] = None,
     seed: Annotated[
-        str, Option(metavar="S", help="Decides the episodes. Training reports on those of 0.")
+        str, Option(metavar="S", help="Decides the episodes. A training's report uses 0.")
     ] = "0",
     assignments: Annotated[
         list[str] | None,
@@ -188,7 +188,9 @@ def export(
     ] = "policy.onnx",
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a trained policy as an ONNX model of opset 17, once onnxruntime has acted as it does.
+    """Write a trained policy as an ONNX model.
+
+    The model has opset 17, and is written only if onnxruntime gives the policy's own actions.
 
     The model maps a batch of `observation` to `action`. A Dict or a Tuple has an input for each
     leaf, such as `observation.arm.0`. A policy with an action mask also takes `action_mask`. One

@@ -45,7 +45,9 @@ def serve(
         str | None, Option(metavar="RUN", help="Serve this run's best policy, and learn nothing.")
     ] = None,
     host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = _LOOPBACK,
-    port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 for any.")] = 9900,
+    port: Annotated[
+        int, Option(metavar="P", min=0, max=65535, help="The port; 0 takes any.")
+    ] = 9900,
     tls_cert: Annotated[
         str | None, Option(metavar="FILE", help="Serve HTTPS with this PEM certificate.")
     ] = None,
@@ -70,10 +72,12 @@ def serve(
     The same command resumes, and with no budget it serves until it is stopped. The token is
     ROVING_TOKEN, or else one is made. --seconds counts the time spent waiting for clients too.
 
-    --set takes the algorithm's settings, in which envs only shapes a batch, and two that may change
-    on resuming. An episode with no call for abandon_seconds (600) is closed, and no more than
-    max_open_episodes (10000) may be open. An evaluation is the last eval_episodes episodes that had
-    no logged action, less those of apex that explore most.
+    --set takes the algorithm's settings. Here envs only shapes a batch, and does not limit clients.
+    It also takes two more, which may change when a run resumes. An episode with no call for
+    abandon_seconds (600) is closed, and no more than max_open_episodes (10000) may be open.
+
+    An evaluation is the mean return of the clients' last eval_episodes episodes. Those with a
+    logged action are left out, and so are those in which apex explores most.
     """
     from roving._runs.files import safe_name
     from roving._web.listener import Address

@@ -118,7 +118,7 @@ def sweep(
     *,
     launch: Launch,
 ) -> None:
-    """Run a command once for each set of parameters, as {KEY}. The same command resumes.
+    """Run a command once for each set of parameters. The same command resumes.
 
     {KEY} is filled in within each word of the command and each -e value, exactly as you wrote it.
     ROVING_POINT has a run's parameters as JSON. A sweep can have 10,000 runs. Each has local

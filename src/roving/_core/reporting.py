@@ -81,8 +81,8 @@ def log(**metrics: object) -> None:
 
     Raises:
         UsageError: A value is of another type.
-        RovingError: The file cannot be written. In a job, whose calls after the first do not wait
-            for that, it may be a later call that raises.
+        RovingError: The file cannot be written. In a workers' job only the first call waits for
+            the write, so it may be a later call that raises.
 
     Example:
         >>> roving.log(step=100, loss=0.25)
@@ -116,8 +116,8 @@ def logging_to(folder: Path, take: Callable[[dict[str, Any]], None]) -> Iterator
 def should_stop() -> bool:
     """Return whether a time limit, an eviction or `roving stop` has been announced.
 
-    A program that has asked once is left to end by itself, where another would get SIGTERM. Outside
-    a launched run this is always False.
+    A program that has called this is left to end by itself, and does not get SIGTERM. In a program
+    that Roving did not start, this is always False.
 
     Example:
         >>> for step in range(3):

@@ -25,6 +25,7 @@ from typing import Any
 from roving._runner.common import STREAM_VARIABLE, enter_bundle
 
 INDEX_VARIABLE = "ROVING_JOB_INDEX"
+"""The variable in which a workers' job must be given its number in its request, from 0."""
 SIZE_BYTES = 8
 
 _DIAL_SECONDS = 20.0

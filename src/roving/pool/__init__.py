@@ -1,15 +1,14 @@
-"""A pool of workers, with the standard library's interface.
+"""A pool of workers, with the standard library's interface."""
 
-A task passes through these modules in turn:
-
-- `_pool` checks a call, and cuts it into the chunks that `_tasks` defines.
-- `_scheduler` has the pool's thread. Its `_dispatcher` takes chunks from `_backlog`, or from
-  `_speculation` for `map_batches`, and sends them in batches to the `_workers`, whose
-  number `_scaling` may change.
-- `_worker_main` runs each batch. A worker imports only this and `_share`.
-- `_results` delivers the replies to the result objects, and `_imap` to the iterators.
-- `_rescue` decides what becomes of a dead worker's tasks.
-"""
+# A task passes through these modules in turn:
+#
+# - `_pool` checks a call, and cuts it into the chunks that `_tasks` defines.
+# - `_scheduler` has the pool's thread. Its `_dispatcher` takes chunks from `_backlog`, or from
+#   `_speculation` for `map_batches`, and sends them in batches to the `_workers`, whose
+#   number `_scaling` may change.
+# - `_worker_main` runs each batch. A worker imports only this and `_share`.
+# - `_results` delivers the replies to the result objects, and `_imap` to the iterators.
+# - `_rescue` decides what becomes of a dead worker's tasks.
 
 from typing import TYPE_CHECKING, Any
 

@@ -110,7 +110,7 @@ def evaluate(
         opening_moves: How many of a game's first moves are random. By default that is 2 against a
             run or a policy, since every game would otherwise be the same, and otherwise 0.
         episodes: How many episodes to play.
-        seed: Decides which. Those of 0 are the ones that `rl.train` reports on.
+        seed: Decides the episodes. With 0, they are the ones that `rl.train` reports on.
         stochastic: Sample actions instead of taking the best.
         env_args: Keyword arguments for `gymnasium.make`, or for your function.
         wrappers: Wrappers to put on the environment, as for `rl.train`.

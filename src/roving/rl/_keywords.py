@@ -115,7 +115,7 @@ class TrainSettings(TypedDict, total=False):
     learning_rate: Callable[[int], float] | str | float
     """Adam's learning rate."""
     anneal_steps: int | float | None
-    """The learning rate falls in a line to a tenth at this many steps, and stays there."""
+    """The learning rate falls linearly to a tenth at this many steps, and stays there."""
     max_gradient_norm: float
     """A longer gradient is shortened to this."""
     reward_clip: float | None
@@ -190,7 +190,7 @@ class TrainSettings(TypedDict, total=False):
     priority_exponent: float
     """How strongly steps with large errors are preferred."""
     importance_exponent: Callable[[int], float] | str | float
-    """How much of the bias of that preference is corrected."""
+    """How much of the bias from priority_exponent is corrected."""
     epsilon: float
     """The first actor's chance of a random action."""
     epsilon_exponent: float
@@ -202,7 +202,7 @@ class TrainSettings(TypedDict, total=False):
     final_epsilon: float
     """The chance of a random action after epsilon_steps."""
     epsilon_steps: int | float
-    """The steps over which that chance moves in a line from the first value to the second."""
+    """The steps over which the chance moves linearly from initial_epsilon to final_epsilon."""
     updates_per_step: float
     """The updates of the critics and the policy for each step that comes in."""
     target_rate: Callable[[int], float] | str | float

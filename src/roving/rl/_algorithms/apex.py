@@ -27,7 +27,7 @@ class ApexSettings(QSettings, frozen=True, kw_only=True):
     priority_exponent: Share = 0.6
     """How strongly steps with large errors are preferred. With 0, all are equally likely."""
     importance_exponent: Share = 0.4
-    """How much of the bias of that preference is corrected."""
+    """How much of the bias from priority_exponent is corrected."""
     epsilon: Share = 0.4
     """The first actor's chance of a random action."""
     epsilon_exponent: NotNegative = 7.0

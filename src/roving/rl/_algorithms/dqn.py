@@ -52,7 +52,7 @@ class DqnSettings(QSettings, frozen=True, kw_only=True):
     final_epsilon: Share = 0.05
     """The chance of a random action after epsilon_steps."""
     epsilon_steps: Count = 100_000
-    """The steps over which that chance moves in a line from the first value to the second."""
+    """The steps over which the chance moves linearly from initial_epsilon to final_epsilon."""
 
 
 PRESETS = {

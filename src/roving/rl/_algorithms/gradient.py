@@ -69,7 +69,7 @@ class GradientSettings(AlgorithmSettings, frozen=True, kw_only=True):
     learning_rate: Positive = 3e-4
     """Adam's learning rate."""
     anneal_steps: Count | None = None
-    """The learning rate falls in a line to a tenth at this many steps, and stays there."""
+    """The learning rate falls linearly to a tenth at this many steps, and stays there."""
     adam_epsilon: Positive = 1e-5
     """What Adam adds to its denominator."""
     max_gradient_norm: Positive = 0.5

@@ -36,14 +36,14 @@ class Batched:
 
     In every autoreset mode, returns and lengths are exact, and a truncated episode is bootstrapped
     from its true last observation. With `NEXT_STEP`, the end of an episode costs one row of the
-    batch. Otherwise a truncation costs that environment's last step in the rollout, with its flags.
+    batch. In the other modes, a truncation pushes that environment's last step out of the rollout.
 
     Roving may end an episode before the simulator does: at `episode_steps`, or for a NaN or an
     empty mask. It then resets that environment alone if the mode is `DISABLED`, or if the simulator
     is one of those three, ALE's or an EnvPool, with no vector wrapper. In any other, the steps are
-    left out until the simulator ends the episode too. Once more than half wait so, all begin anew,
-    and their episodes are not reported. If the simulator raises, all its episodes fail, and it is
-    built again.
+    left out until the simulator ends the episode too. Once more than half are waiting for that,
+    all are reset, and their episodes are not reported. If the simulator raises, all its episodes
+    fail, and it is built again.
 
     A simulator must draw its random numbers from the seed that `reset` is given. Since it is seeded
     as a whole, a lost or moved worker costs its unfinished episodes, and a pool that is resized

@@ -59,7 +59,7 @@ class Evaluation(NamedTuple):
 
 @dataclass(frozen=True)
 class Iteration(Generic[State]):
-    """What `Algorithm.iterate` returns: the next state, and the makings of a line of metrics."""
+    """What `Algorithm.iterate` returns: the next state, and what its line of metrics needs."""
 
     state: State
     steps: int
@@ -441,7 +441,7 @@ class RunConfig:
         return replace(self, environment=self.environment.as_in(policy, resumes=resumes))
 
     def fitted_to(self, sample: Sample) -> Self:
-        """Fit a new run's observation space to a sample of observations. Games have had theirs."""
+        """Fit a new run's observation space to a sample, unless it has several agents."""
         before, settings = self.environment, self.settings
         if settings.init_from or self.continues or not settings.normalize or before.agents:
             return self

@@ -397,3 +397,8 @@ def test_a_policy_server_in_a_job_learns_from_a_client_on_the_login_host(user):
     assert {client.get_action(episode, [0, 0, 0, n / 100]) for n in range(17)} <= {0, 1}
     eventually(lambda: user.status("served")["state"] == "finished", "its one update")
     assert roving.Run("served").metrics()[0]["steps"] == 16
+
+
+def test_a_wrong_partition_is_told_the_right_ones(user):
+    said = user("run", "--on", "slurm", "--partition", "gpu", "true", status=1).stderr
+    assert ["short", "2:00"] in [line.split()[:2] for line in said.splitlines()]

@@ -184,7 +184,7 @@ class SlurmScheduler(BatchBackend):
     def describe_partitions(self) -> str:
         """Return lines to add to a refusal, with what each partition offers; or "" if unknown."""
         try:
-            table = self.run(self.command("sinfo", "--exact", "--format=%#P %11l %6D %5c %8m %G"))
+            table = self.run(self.command("sinfo", "--exact", "--format=%24P %11l %6D %5c %8m %G"))
         except RovingError:
             return ""
         return f"\nThe partitions have these nodes, with their memory in MB:\n{table.rstrip()}"

@@ -87,12 +87,14 @@ def require_extra(extra: str, *packages: str) -> None:
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> UsageError:
     """Make the error for a name that is not among `choices`, suggesting the nearest one."""
+    return UsageError(f"Unknown {kind} {name!r}. {suggestion(name, choices)}")
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """Suggest the choice nearest to `name`, or list the choices if none is near."""
     from difflib import get_close_matches
 
     by_lower_case = {choice.lower(): choice for choice in sorted(choices)}
-    nearest = get_close_matches(name.lower(), by_lower_case, n=1)
-    if nearest:
-        advice = f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    else:
-        advice = f"Choose from: {', '.join(by_lower_case.values())}."
-    return UsageError(f"Unknown {kind} {name!r}. {advice}")
+    if nearest := get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(by_lower_case.values())}."

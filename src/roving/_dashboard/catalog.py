@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 
 from roving._dashboard.discovery import Discovery
 from roving._dashboard.results import Facts, without_path
-from roving._dashboard.storage import LIVE, Missing
+from roving._dashboard.storage import Missing
 from roving._errors import RovingError, Unreachable
 from roving._runs.files import RUNS
 from roving._runs.index import Entry
 from roving._runs.lease import attempts, live_holder
-from roving._runs.status import judge
+from roving._runs.status import LIVE, judge
 from roving._runs.tracker import Tracker
 
 SECONDS_OF_SILENCE = 5.0

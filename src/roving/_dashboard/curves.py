@@ -19,7 +19,8 @@ from typing import Any, TypeGuard
 import msgspec
 from msgspec import UNSET
 
-from roving._dashboard.storage import Folder, as_object
+from roving._dashboard.storage import Folder
+from roving._runs.record import as_object
 
 MOST_KEYS = 128
 

@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 
 from roving._dashboard import curves
-from roving._dashboard.storage import Folder, as_object
+from roving._dashboard.storage import Folder
 from roving._messages import show_return
 from roving._runs.index import Entry
-from roving._runs.record import Record
+from roving._runs.record import Record, as_object
 from roving._runs.tracker import Tracker
 from roving._sweeps.results import Ranking
 

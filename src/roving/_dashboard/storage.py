@@ -22,11 +22,11 @@ from roving._runner.run_record import LOG_NAME
 from roving._runs import outputs
 from roving._runs.checkpoints import SEGMENTS
 from roving._runs.index import Entry
-from roving._runs.record import Record, as_record
+from roving._runs.record import Record, as_object, as_record
+from roving._runs.status import LIVE
 from roving._runs.tracker import Tracker
 from roving.backends import DriverJobs, Streams
 
-LIVE = "pending", "running"
 MAY_CHANGE = *LIVE, "checking", "unknown"
 """The states of a run that is not known to have ended."""
 
@@ -234,12 +234,3 @@ class _Copy:
                 for _, data in run.drivers.output(run.entry.job, False, self._cursor):
                     log.write(data)
         self._next_output = time.monotonic() + _SECONDS_BETWEEN_OUTPUTS
-
-
-def as_object(line: bytes) -> dict[str, Any] | None:
-    """Parse one JSON object, or return None if the bytes are anything else."""
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return row if isinstance(row, dict) else None

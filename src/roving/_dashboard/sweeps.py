@@ -22,12 +22,13 @@ from roving._dashboard.background import BackgroundReader
 from roving._dashboard.catalog import COMMAND_IN_A_LIST, Catalog, FoundRun, FoundSweep
 from roving._dashboard.discovery import signature_of
 from roving._dashboard.results import Result, latest_in, without_path
-from roving._dashboard.storage import LIVE, MAY_CHANGE, Folder, Missing
+from roving._dashboard.storage import MAY_CHANGE, Folder, Missing
 from roving._errors import RovingError
 from roving._messages import counted
 from roving._runs import sweep_record
 from roving._runs.lease import live_holder
 from roving._runs.record import read_record
+from roving._runs.status import LIVE
 from roving._runs.sweep_controllers import has_sweep
 from roving._runs.tracker import Tracker
 from roving._sweeps import manage, points, results

@@ -13,7 +13,7 @@ from typing import Annotated, Any, get_args, get_origin
 from roving._config.documents import Document
 from roving._config.fields import Confidential
 from roving._config.parsing import convert
-from roving._errors import UsageError, unknown
+from roving._errors import UsageError, suggestion
 
 _MOST_SHOWN = 200
 _MOST_CHOICES = 200
@@ -217,6 +217,5 @@ def overlay(base: FileField, top: FileField) -> FileField:
 
 def nearest(name: str, choices: Collection[str]) -> str:
     """Suggest the choice nearest to `name`, or list the choices if they are few."""
-    advice = str(unknown("", name[:80], filter(None, choices)))
-    advice = advice[advice.rindex(". ") + 2 :]
+    advice = suggestion(name[:80], filter(None, choices))
     return advice if len(advice) < _MOST_CHOICES else "Take it out."

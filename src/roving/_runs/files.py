@@ -62,6 +62,16 @@ def matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
     return [folder / name for name in sorted(names) if pattern.fullmatch(name)]
 
 
+def content_of(path: Path, if_missing: bytes = b"") -> bytes:
+    """Read a file that may not be there. Raises `UsageError` if it is there and cannot be read."""
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return if_missing
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
 def unreadable(path: Path, error: OSError) -> UsageError:
     return UsageError(f"Could not read {path}: {error.strerror}. Check the path and who owns it.")
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import msgspec
 
+from roving._config.fields import as_text
 from roving._runner import disk
-from roving._runs.files import FORMAT, refuse_newer_format, unreadable, write_whole, writing
+from roving._runs.files import FORMAT, content_of, refuse_newer_format, write_whole, writing
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -65,13 +66,16 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
 def read_record(folder: Path) -> Record | None:
     """Read a folder's `run.json`, or return None if it is missing, damaged or not Roving's."""
     path = folder / "run.json"
+    return as_record(as_object(content_of(path)), path)
+
+
+def as_object(line: bytes) -> dict[str, Any] | None:
+    """Parse one JSON object, or return None if the bytes are anything else."""
     try:
-        content = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+        row = json.loads(line)
+    except (ValueError, RecursionError):
         return None
-    except OSError as error:
-        raise unreadable(path, error) from error
-    return as_record(content, path)
+    return row if isinstance(row, dict) else None
 
 
 def as_record(content: object, path: Path) -> Record | None:
@@ -89,16 +93,10 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     A later release may add a setting, and that must not keep a run from resuming.
     """
     return [
-        f"{key} was {_as_typed(before[key])} and is now {_as_typed(now[key])}"
+        f"{key} was {as_text(before[key])} and is now {as_text(now[key])}"
         for key in now
         if key in before and before[key] != now[key]
     ]
-
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, list):
-        return ",".join(map(str, value)) or "none"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 # The metrics.
@@ -109,21 +107,8 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
     A line that a crash has torn is skipped, and a missing file has no lines.
     """
-    try:
-        lines = path.read_bytes().split(b"\n")[:-1]
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise unreadable(path, error) from error
-    rows = []
-    for line in lines:
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict):
-            rows.append(row)
-    return rows
+    rows = map(as_object, content_of(path).split(b"\n")[:-1])
+    return [row for row in rows if row is not None]
 
 
 def trim_metrics(path: Path, last_iteration: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from roving._errors import UsageError
 from roving._messages import notice
-from roving._runs.files import unreadable, write_whole
+from roving._runs.files import content_of, write_whole
 from roving._runs.record import read_record
 
 FILE = "sweep.json"
@@ -30,11 +30,9 @@ def read(folder: Path) -> dict[str, Any]:
 
 def _json_in(folder: Path) -> Any:
     try:
-        return json.loads((folder / FILE).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return json.loads(content_of(folder / FILE))
+    except ValueError:
         return None
-    except OSError as error:
-        raise unreadable(folder / FILE, error) from error
 
 
 def refuse_folder_of_sweep(folder: Path) -> None:

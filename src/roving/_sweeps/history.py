@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from roving._errors import UsageError
-from roving._runs.files import unreadable, write_whole
+from roving._runs.files import content_of, write_whole
 from roving._runs.index import Ending
 
 FILE = "search.json"
@@ -56,11 +56,7 @@ class History(msgspec.Struct):
 def read(folder: Path) -> History:
     """Read a sweep's history. One that does not search has an empty one."""
     try:
-        return msgspec.json.decode((folder / FILE).read_bytes(), type=History)
-    except (FileNotFoundError, NotADirectoryError):
-        return History()
-    except OSError as error:
-        raise unreadable(folder / FILE, error) from error
+        return msgspec.json.decode(content_of(folder / FILE, b"{}"), type=History)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(
             f"{folder / FILE} is damaged: {error}. Restore it, or choose another --name."

@@ -16,6 +16,7 @@ from collections import deque
 
 from roving._core.routing import here
 from roving._core.shared.server import Invocation
+from roving._core.wire.frames import new_file
 
 Location = tuple[str, str]
 """A file's name, and its path under /proc or ""."""
@@ -35,7 +36,7 @@ class SharedFile:
 
     def __init__(self, size: int) -> None:
         self._name = f"roving-{os.urandom(16).hex()}"
-        self._fd = _create(self._name)
+        self._fd = new_file(name=self._name)
         self.close = weakref.finalize(self, os.close, self._fd)
         self.close.atexit = False
         os.ftruncate(self._fd, max(size, 1))
@@ -48,16 +49,6 @@ class SharedFile:
         elif VISIBLE_TO_OTHER_JOBS:
             return self._name, f"/proc/{os.getpid()}/fd/{self._fd}"
         return self._name, ""
-
-
-def _create(name: str) -> int:
-    if hasattr(os, "memfd_create"):  # macOS has none, and nor do some builds of Python for Linux.
-        return os.memfd_create(name)
-    import tempfile
-
-    fd, path = tempfile.mkstemp(prefix=name)
-    os.unlink(path)
-    return fd
 
 
 def map_offered(location: Location, fds: list[int]) -> mmap.mmap | None:

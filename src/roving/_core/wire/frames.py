@@ -45,14 +45,14 @@ _MOST_MAPPINGS = 64
 _mappings: set[weakref.ref[mmap.mmap]] = set()
 
 
-def new_file(pieces: Iterable[Piece] = ()) -> int:
-    """Make a nameless file that holds `pieces`, and return its descriptor."""
-    if RECYCLES:
-        fd = os.memfd_create("roving")
+def new_file(pieces: Iterable[Piece] = (), name: str = "roving") -> int:
+    """Make a file in no folder that holds `pieces`, and return its descriptor."""
+    if RECYCLES:  # macOS has no memory files, and nor do some builds of Python for Linux.
+        fd = os.memfd_create(name)
     else:
         import tempfile
 
-        fd, path = tempfile.mkstemp(prefix="roving-")
+        fd, path = tempfile.mkstemp(prefix=f"{name}-")
         os.unlink(path)
     try:
         with open(fd, "wb", closefd=False) as file:

@@ -29,8 +29,8 @@ from roving.rl._jax_simulator import JaxEnv
 from roving.rl._math.arrays import Array, jax, jnp
 from roving.rl._math.moments import Moments
 from roving.rl._math.randomness import Stream, seeds
+from roving.rl._policy.normalising import pixels_of
 from roving.rl._policy.policy import Policy
-from roving.rl._policy.spaces import images_in
 from roving.rl._settings import Given
 from roving.rl._training.algorithm import Algorithm, MemoryNeed
 from roving.settings import SettingError
@@ -229,10 +229,7 @@ class FusedPpo(Ppo):
     @cached_property
     def _is_tracked(self) -> Array:
         """Whether each number of an observation is normalised by running statistics."""
-        is_tracked = np.ones(self.environment.observations.size, bool)
-        for image, span in images_in(self.environment.observations):
-            is_tracked[span] = not image.is_rescaled
-        return is_tracked
+        return ~pixels_of(self.environment.observations)
 
     @cached_property
     def _start(self) -> Any:

@@ -12,7 +12,7 @@ PIXEL_SCALE = np.float32(1) / np.float32(255)
 
 def moments_of(space: Observations, rows: Array) -> Moments:
     """The moments of flat observations, packed or not. Pixels that are only rescaled get zeros."""
-    pixels = _pixels(space)
+    pixels = pixels_of(space)
     if not pixels.any():
         return Moments.of(unpacked(space, rows))
     moments = Moments.empty(space.size)._replace(samples=len(rows))
@@ -25,12 +25,13 @@ def moments_of(space: Observations, rows: Array) -> Moments:
 
 def normaliser(space: Observations, moments: Moments, min_std: float) -> tuple[Vector, Vector]:
     """`Moments.normaliser`, but for images, which are divided by 255."""
-    (mean, scale), pixels = moments.normaliser(min_std), _pixels(space)
+    (mean, scale), pixels = moments.normaliser(min_std), pixels_of(space)
     mean[pixels], scale[pixels] = 0, PIXEL_SCALE
     return mean, scale
 
 
-def _pixels(space: Observations) -> Array:
+def pixels_of(space: Observations) -> Array:
+    """Mark the numbers of a flat row that are only rescaled, and so need no statistics."""
     pixels = np.zeros(space.size, bool)
     for image, span in images_in(space):
         pixels[span] = image.is_rescaled

@@ -12,6 +12,11 @@ ATTRIBUTE = "__roving_meta__"
 GPUS_WANTED = "a whole number, 0 or more, or a fraction below 1"
 _GPU_DIGITS = 4  # Ray counts no finer.
 _MEGABYTES = {"k": 1 / 1024, "m": 1, "": 1, "g": 1024, "t": 1024**2}
+_KUBERNETES_UNITS: dict[str, float] = {
+    **{unit: 1000.0**power for power, unit in enumerate([*"num", "", *"kMGTPE"], -3)},
+    **{f"{unit}i": 1024.0**power for power, unit in enumerate("KMGTPE", 1)},
+}
+_QUANTITY = rf"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)({'|'.join(_KUBERNETES_UNITS)})"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d+(?:\.\d+)?) ?([smhd]) ?"
 # Slurm's. With one colon it is hours to some and minutes to others.
@@ -90,6 +95,12 @@ def megabytes(size: float | str) -> int:
     if not match or not float(match[1]):
         raise UsageError(f'memory must be a number of MB, or a size such as "4G", not {size!r}.')
     return math.ceil(float(match[1]) * _MEGABYTES[match[2] or ""])
+
+
+def quantity(text: str) -> float | None:
+    """Read a quantity of Kubernetes', such as "500m", "2Gi" or "1e3". Anything else is None."""
+    found = re.fullmatch(_QUANTITY, text.strip())
+    return float(found[1]) * _KUBERNETES_UNITS[found[2]] if found else None
 
 
 def seconds(span: float | str) -> float | str:

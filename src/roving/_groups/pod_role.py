@@ -9,9 +9,10 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from string import ascii_letters
 from typing import Any
 
-from roving._config.resources import Resources
+from roving._config.resources import Resources, quantity
 from roving._groups import pod_fields
 from roving._groups.fields import FileField, nearest
 from roving._groups.roles_file import check_program, command_of
@@ -30,11 +31,6 @@ _INSTEAD = {
 }
 _GPU = "nvidia.com/gpu"
 _QUANTITY_EXAMPLES = {"cpu": "2 or 500m", "memory": "4Gi or 512Mi", _GPU: "1"}
-_UNITS: dict[str, float] = {
-    **{unit: 1000.0**power for power, unit in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
-    **{f"{unit}i": 1024.0**power for power, unit in enumerate("KMGTPE", 1)},
-}
-_QUANTITY = rf"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)({'|'.join(_UNITS)})"
 _MOST_OF_EACH = {"cpu": 1e6, "memory": 2.0**49, _GPU: 1e6}
 
 _Amounts = dict[str, float]
@@ -328,12 +324,11 @@ def _amounts(table: FileField, target: Target) -> _Amounts:
 
 
 def _amount(key: str, field: FileField) -> float | None:
-    found = re.fullmatch(_QUANTITY, field.text().strip())
-    amount = float(found[1]) * _UNITS[found[2]] if found else math.inf
-    if amount >= _MOST_OF_EACH.get(key, math.inf) or (key == _GPU and amount % 1):
+    amount = quantity(text := field.text().strip())
+    if amount is None or amount >= _MOST_OF_EACH.get(key, math.inf) or (key == _GPU and amount % 1):
         field.must_be(f"a quantity such as {_QUANTITY_EXAMPLES.get(key, '1 or 10Gi')}")
-    elif found and key == "memory" and 0 < amount < 2**20:
-        field.must_be("more than a few bytes", f"Did you mean {found[1]}Mi?")
+    elif key == "memory" and 0 < amount < 2**20:
+        field.must_be("more than a few bytes", f"Did you mean {text.rstrip(ascii_letters)}Mi?")
     else:
         return amount
     return None

@@ -27,7 +27,7 @@ from typing import IO, Any, NamedTuple
 
 from roving._runner import changes, transfer
 from roving._runner.changes import signature
-from roving._runner.paths import folders_above
+from roving._runner.paths import folders_above, is_open_as
 from roving._runner.transfer import CODE, RUN, packet
 
 _NOTES, _LEFT_OUT = "opened", "left-out"
@@ -65,9 +65,7 @@ class _Notes:
         """This and `rewritten` go back only to the last sending of each file."""
 
     def are_at(self, path: str) -> bool:
-        with contextlib.suppress(OSError):
-            return os.path.samestat(os.fstat(self._fd), os.stat(path))
-        return False
+        return is_open_as(self._fd, path)
 
     def read(self) -> None:
         while data := os.read(self._fd, 1 << 20):

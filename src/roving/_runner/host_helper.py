@@ -41,7 +41,7 @@ from roving._runner.common import (
     exit_status,
     unpack,
 )
-from roving._runner.paths import discard, text_of
+from roving._runner.paths import discard, is_open_as, text_of
 
 QUEUED = ".queued"
 """Ends the name of the job that stands for a driver's job until that has its GPUs."""
@@ -105,7 +105,7 @@ class HostHelper:
         lent = json.loads(sys.stdin.buffer.readline())
         archive = io.BytesIO(sys.stdin.buffer.read())
         self._make_folder(os.path.dirname(self._environment))
-        _lock(f"{self._project}.lock", fcntl.LOCK_EX)  # Hosts may share a home folder.
+        _lock(f"{self._project}.lock")  # Hosts may share a home folder.
         if self._is_ready():
             return
         is_other = f"import sys; sys.exit(sys.version_info[:2] != {version})"
@@ -132,7 +132,7 @@ class HostHelper:
         """Remove all of the project's environments, but for those that a job is using."""
         removed = {}
         if has_any := os.path.isdir(os.path.dirname(self._project)):
-            _lock(f"{self._project}.lock", fcntl.LOCK_EX)
+            _lock(f"{self._project}.lock")
         for folder in glob.glob(f"{glob.escape(self._project)}-{'[0-9a-f]' * 16}"):
             removed[folder] = _wait_until_free(f"{folder}/ready", _SECONDS_TO_END, fcntl.LOCK_EX)
             if removed[folder]:
@@ -200,7 +200,7 @@ class HostHelper:
             variables[HOST_GPUS] = variables["CUDA_VISIBLE_DEVICES"]
         if claims:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(claims)
-        held = [alive := _lock(f"{folder}/alive", fcntl.LOCK_EX)]
+        held = [alive := _lock(f"{folder}/alive")]
         held += (each.fileno() for each in claims.values())
         if in_use is not None:
             variables[IN_USE_VARIABLE] = str(in_use)
@@ -229,7 +229,7 @@ class HostHelper:
         with open(f"{folder}/note", "w", encoding="utf-8") as file:
             file.write(request["note"])
         _write_placement(folder, **request["placement"])
-        alive = _lock(f"{folder}/alive", fcntl.LOCK_EX)
+        alive = _lock(f"{folder}/alive")
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         if pid := os.fork():
             os.write(alive, str(pid).encode())
@@ -249,7 +249,7 @@ class HostHelper:
         """Become a driver's job, whose files an engine has brought to the working folder."""
         shutil.copytree(".", folder := self._make(job), dirs_exist_ok=True)
         # Not `alive`, which marks the jobs that have no engine but this helper.
-        os.set_inheritable(lock := _lock(f"{folder}/runner", fcntl.LOCK_EX), True)
+        os.set_inheritable(lock := _lock(f"{folder}/runner"), True)
         os.write(lock, str(os.getpid()).encode())
         os.execve(sys.executable, self._job_runner_command(job), self._variables(job))
 
@@ -421,13 +421,12 @@ def _wait_while_read(child: subprocess.Popen[bytes]) -> None:
     sys.exit(exit_status(child.wait()))
 
 
-def _lock(path: str, kind: int) -> int:
+def _lock(path: str) -> int:
     while True:
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.flock(fd, kind)
-        with contextlib.suppress(FileNotFoundError):  # Its last holder may have deleted it.
-            if os.path.samestat(os.fstat(fd), os.stat(path)):
-                return fd
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        if is_open_as(fd, path):  # Its last holder may have deleted it.
+            return fd
         os.close(fd)
 
 

@@ -72,6 +72,14 @@ def size_and_time(path: str) -> list[int]:
     return [facts.st_size, facts.st_mtime_ns]
 
 
+def is_open_as(fd: int, path: str) -> bool:
+    """Whether `path` still leads to the file that `fd` has open."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    except OSError:
+        return False
+
+
 def discard(path: str) -> None:
     """Delete a file or a link, if that can be done."""
     with contextlib.suppress(OSError):

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from roving._config.resources import quantity
 from roving._errors import UsageError
 from roving.backends import Resources
 from roving.backends._kubernetes.api import Object
@@ -17,11 +18,6 @@ GPU = "nvidia.com/gpu"
 # Without a request, the scheduler sees no reason to use a second node.
 _LEAST_CPU = 0.1
 _MEGABYTE = 1 << 20
-_SUFFIXES = {
-    **{letter: 1000.0**power for power, letter in enumerate([*"num", "", *"kMGTPE"], -3)},
-    **{f"{letter}i": 1024.0**power for power, letter in enumerate("KMGTPE", 1)},
-}
-_QUANTITY = re.compile(r"(\d*\.?\d+(?:[eE][+-]?\d+)?)([KMGTPE]i|[numkMGTPE]?)")
 _SCOPES_OF_OUR_PODS = {"NotBestEffort", "NotTerminating"}
 
 
@@ -168,15 +164,15 @@ def could_fit(refusal: str) -> bool:
     return all(asked[key] <= hard[key] for key in asked.keys() & hard.keys())
 
 
-def number(quantity: object) -> float:
-    """Read a quantity of Kubernetes', such as "500m", "2Gi" or "1e3"."""
-    if not (match := _QUANTITY.fullmatch(str(quantity))):
-        raise UsageError(f'{quantity!r} in pod_template is not a quantity, as "500m" or "2Gi" is.')
-    return float(match[1]) * _SUFFIXES[match[2]]
+def number(given: object) -> float:
+    """Read a quantity, or raise `UsageError`."""
+    if (amount := quantity(str(given))) is None:
+        raise UsageError(f'{given!r} in pod_template is not a quantity, as "500m" or "2Gi" is.')
+    return amount
 
 
-def _amount(name: str, quantity: object) -> float:
-    return number(quantity) / (_MEGABYTE if name == "memory" else 1)
+def _amount(name: str, given: object) -> float:
+    return number(given) / (_MEGABYTE if name == "memory" else 1)
 
 
 def _text(name: str, amount: float) -> str:

@@ -22,6 +22,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from roving._errors import RovingError, UsageError
+from roving._runner.paths import is_open_as
 from roving.backends import Resources
 
 _NODES = re.compile(r"\sNodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES=(\S*)")
@@ -191,18 +192,11 @@ def _locked(path: str) -> Iterator[int]:
         try:
             with contextlib.suppress(OSError):  # Lustre may be mounted without locks.
                 fcntl.flock(fd, fcntl.LOCK_EX)
-            if _is_linked(fd, path):
+            if is_open_as(fd, path):
                 yield fd
                 return
         finally:
             os.close(fd)
-
-
-def _is_linked(fd: int, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(fd), os.stat(path))
-    except OSError:
-        return False
 
 
 def _free_gpus(node: Node, request: Request, held: list[Claim]) -> list[int]:

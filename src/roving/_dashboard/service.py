@@ -22,20 +22,13 @@ from roving._dashboard.curves import AXES, FILE, Curves, is_drawable
 from roving._dashboard.files import kind_of
 from roving._dashboard.guard import signature
 from roving._dashboard.results import Latest, facts_of, latest_in
-from roving._dashboard.storage import (
-    LIVE,
-    NO_FOLDER,
-    Folder,
-    FolderInJob,
-    FolderLocator,
-    Missing,
-    Survey,
-)
+from roving._dashboard.storage import NO_FOLDER, Folder, FolderInJob, FolderLocator, Missing, Survey
 from roving._errors import RovingError, unknown
 from roving._messages import describe_hours, event_listeners, notice
 from roving._runs.index import Entry
 from roving._runs.record import Record
 from roving._runs.run import Run
+from roving._runs.status import LIVE
 from roving._runs.tracker import Tracker
 
 _TAIL_BYTES = 256 << 10

@@ -37,7 +37,7 @@ def test_an_idle_pool_is_warned_of_once(caplog):
 def test_a_pool_that_is_given_one_task_at_a_time_is_warned_of(caplog, earlier_tasks):
     with roving.Pool(3) as pool:
         pool.map(time.sleep, [0.05] * earlier_tasks, chunksize=1)
-        while not caplog.text:
+        while "have had no task" not in caplog.text:
             pool.apply(time.sleep, (0.1,))
     # A slow start may leave one of them out of the count.
     assert re.search(r"[12] of a pool's [23] workers have had no task", caplog.text)

@@ -18,7 +18,7 @@ expect.set_options(timeout=PATIENCE * 1000)
 @pytest.fixture(scope="module")
 def browser():
     chromium = shutil.which("chromium")
-    assert chromium, "chromium is not on PATH. See test-extras in docs/contributing.md."
+    assert chromium, "chromium is not on PATH. See test-extras in CONTRIBUTING.md."
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic"]
         yield playwright.chromium.launch(executable_path=chromium, args=flags)

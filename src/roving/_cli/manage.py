@@ -426,7 +426,9 @@ def worker(
 
 def dashboard(
     host: Annotated[str, Option(metavar="H", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 for any.")] = 9800,
+    port: Annotated[
+        int, Option(metavar="P", min=0, max=65535, help="The port; 0 takes any.")
+    ] = 9800,
 ) -> None:
     """Watch, compare, stop and submit runs in a browser.
 

@@ -12,7 +12,7 @@ class _Settings(TypedDict, total=False):
     """The built-in settings."""
 
     supervised: bool
-    """Rehearse for a cluster: run local workers through supervisors and TLS, as it would."""
+    """Rehearse for a cluster: run local workers as if on other hosts, over TLS."""
     workers_per_job: int
     """How many of a pool's workers share one job."""
     worker_cpu: float

@@ -133,7 +133,9 @@ Seconds = Annotated[
     float,
     Rule('a number of seconds above 0, or a span such as "90m" or "1:30:00"', 0, seconds, _SPAN),
 ]
+"""The type of a setting that is a span of time. It reads "90m" or "1:30:00" as seconds."""
 Size = Annotated[int, Rule('a number of MB, or a size such as "4G"', 0, megabytes, "float | str")]
+"""The type of a setting that is an amount of memory or disk. It reads "4G" as MB."""
 FilePath = Annotated[str, Rule("a path", read=os.fspath, accepts=_PATH)]
 _Cpus = Annotated[float, Rule("a number above 0", above=0)]
 _Gpus = Annotated[int | float, Rule(GPUS_WANTED, read=_gpus, accepts="float")]
@@ -162,7 +164,7 @@ class Settings(NamedTuple):
     """Where the program runs: `local`, `docker`, `kubernetes`, `slurm`, `ssh`, `ray`, a plug-in's
     name, or a target in `roving.toml`."""
     supervised: Switch = False
-    """Rehearse for a cluster: run local workers through supervisors and TLS, as it would."""
+    """Rehearse for a cluster: run local workers as if on other hosts, over TLS."""
     workers_per_job: Count = 0
     """How many of a pool's workers share one job. By default the backend chooses."""
     worker_cpu: Annotated[_Cpus, Flag("N")] = 0
@@ -240,7 +242,8 @@ class Settings(NamedTuple):
     fsspec store, every 30 s and at the end."""
     requeue: Annotated[_ZeroOrMore, _DRIVER, Flag("N")] = -1
     """Start the command again up to this many times after its time limit, and on Kubernetes and
-    Slurm as often after its job is lost. Training on a claim has 10 by default."""
+    Slurm as often after its job is lost. Training has 100 by default on Slurm, and 10 on
+    Kubernetes with a volume."""
     signal: Annotated[_Signal, _DRIVER, Flag("NAME")] = ""
     """The signal, such as `USR1`, that warns the command of a time limit, a preemption or
     `roving stop`. By default it is `TERM`."""

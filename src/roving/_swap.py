@@ -1,10 +1,11 @@
 """`roving run --swap`: `import multiprocessing` gives Roving, in chosen modules alone.
 
-The choice is made by who imports, so that the standard library, PyTorch's loaders and other
-installed packages keep the real one.
+`ProcessPoolExecutor` is `roving.Executor` there too. The choice is made by who imports, so that the
+standard library, PyTorch's loaders and other installed packages keep the real ones.
 """
 
 import builtins
+import concurrent.futures
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from roving._errors import UsageError
 from roving._variables import BUNDLE, SNAPSHOT, SWAP
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_swap_hook")
+_EXECUTOR = "ProcessPoolExecutor"
 _FLAGS = "-[bBdiOPqRsuvx]*"
 _SKIPS_THE_HOOK = rf"(\S*/)?python[\d.]*( -[WX] ?\S+| {_FLAGS})* {_FLAGS}(?P<option>[EIS])"
 
@@ -43,7 +45,16 @@ def install() -> None:
         project = os.environ.get("ROVING_WORKSPACE") or project
     elif BUNDLE in os.environ and os.path.isdir(code := os.path.join(os.environ[BUNDLE], "code")):
         project = code
-    real_import = builtins.__import__
+    real_import, real_attribute = builtins.__import__, vars(concurrent.futures)["__getattr__"]
+
+    def swapping_attribute(name: str) -> Any:
+        if name != _EXECUTOR:
+            return real_attribute(name)
+        if _is_chosen(sys._getframe(1).f_globals, project, packages):
+            return roving.Executor
+        from concurrent.futures.process import ProcessPoolExecutor
+
+        return ProcessPoolExecutor  # The real function would keep it, and not be asked again.
 
     def swapping_import(
         name: str,
@@ -53,8 +64,14 @@ def install() -> None:
         level: int = 0,
     ) -> ModuleType:
         top, dot, below = name.partition(".")
-        if top != "multiprocessing" or level or not _is_chosen(globals or {}, project, packages):
+        is_executor = name == "concurrent.futures.process" and _EXECUTOR in (fromlist or ())
+        is_swapped = not level and (top == "multiprocessing" or is_executor)
+        if not (is_swapped and _is_chosen(globals or {}, project, packages)):
             return real_import(name, globals, locals, fromlist, level)
+        if is_executor:
+            names = vars(real_import(name, globals, locals, fromlist))
+            vars(module := ModuleType(name)).update(names, ProcessPoolExecutor=roving.Executor)
+            return module
         if not below or below in roving._MIRRORED:
             return real_import(f"roving{dot}{below}", globals, locals, fromlist)
         # An internal module, such as `util`, stays the standard library's.
@@ -62,6 +79,8 @@ def install() -> None:
         return module if fromlist else roving
 
     builtins.__import__ = swapping_import
+    vars(concurrent.futures).pop(_EXECUTOR, None)
+    vars(concurrent.futures)["__getattr__"] = swapping_attribute
 
 
 def _is_chosen(importer: Mapping[str, Any], project: str, packages: list[str]) -> bool:

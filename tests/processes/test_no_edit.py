@@ -97,6 +97,30 @@ def test_swap_reaches_the_projects_modules_and_named_packages_alone(tmp_path, op
     assert (done.stderr, done.stdout, done.returncode) == ("", expected, 7)
 
 
+def test_swap_reaches_a_process_pool_executor_however_it_is_imported(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    library = "from concurrent.futures import ProcessPoolExecutor"
+    (tmp_path / "site-packages/installed.py").write_text(library)
+    source = """
+        import installed, concurrent.futures as futures
+        from concurrent.futures import ProcessPoolExecutor, as_completed
+        from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor as Inner
+
+        def who():
+            own = ProcessPoolExecutor, futures.ProcessPoolExecutor, Inner
+            others = installed.ProcessPoolExecutor, futures.ThreadPoolExecutor, BrokenProcessPool
+            return [each.__module__.partition(".")[0] for each in (*own, *others)]
+
+        if __name__ == "__main__":
+            with ProcessPoolExecutor(1) as executor:
+                assert next(as_completed([executor.submit(who)])).result() == who()
+            print(*who())
+    """
+    (tmp_path / "main.py").write_text(textwrap.dedent(source))
+    done = run(tmp_path, "--swap", sys.executable, "main.py")
+    assert (done.stderr, done.stdout.split()) == ("", ["roving"] * 3 + ["concurrent"] * 3)
+
+
 @pytest.mark.no_workers
 @pytest.mark.parametrize(
     ("arguments", "message"),

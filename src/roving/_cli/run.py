@@ -98,7 +98,8 @@ def run(
         str | None, Option(metavar="N", help="Start the group again up to N times after a failure.")
     ] = None,
     swap: Annotated[
-        bool, Option("--swap", help="Make `import multiprocessing` give Roving in your code.")
+        bool,
+        Option("--swap", help="Give your code Roving for multiprocessing and ProcessPoolExecutor."),
     ] = False,
     swap_in: Annotated[
         list[str] | None,

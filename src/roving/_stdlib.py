@@ -27,6 +27,11 @@ def register_start_method(new: context.BaseContext) -> None:
     _context._concrete_contexts[new.get_start_method()] = new
 
 
+def first_folder() -> str:
+    """Return the working folder as it was when `multiprocessing`, or so Roving, was imported."""
+    return _process.ORIGINAL_DIR or ""
+
+
 def interpreter_flags() -> list[str]:
     import subprocess
 

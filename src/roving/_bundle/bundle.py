@@ -14,9 +14,11 @@ import os
 import sys
 import tarfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from roving import _stdlib
 from roving._bundle import credentials, merging
 from roving._bundle.library import ROVING, as_zip
 from roving._bundle.packages import Packages, Selection
@@ -39,6 +41,7 @@ _RENAMED = "packages/by-name"
 _NEVER_COPIED = credentials.REASON, "a volume"
 # The year 2000. A zip file, and so a wheel, cannot hold a time before 1980.
 _FIRST_TIME = 946_684_800
+_left = ContextVar("left", default="")
 
 
 class Bundle:
@@ -194,13 +197,28 @@ class LibraryBundle(Bundle):
 
 
 def project_folder() -> str:
-    """Return the working folder, or the one above it that Hydra has left for its output folder."""
+    """Return the working folder, or the one above it that Hydra or a script has left for it."""
     hydra = sys.modules.get("hydra.core.hydra_config")
-    if hydra and hydra.HydraConfig.initialized():
-        original = hydra.HydraConfig.get().runtime.cwd
-        if is_within(original, os.getcwd()):
-            return str(original)
-    return os.getcwd()
+    is_hydras = hydra and hydra.HydraConfig.initialized()
+    left = str(hydra.HydraConfig.get().runtime.cwd) if hydra and is_hydras else _left.get()
+    return left if left and is_within(left, os.getcwd()) else os.getcwd()
+
+
+@contextlib.contextmanager
+def for_own_workers() -> Iterator[None]:
+    """Within the block, a script that has moved to a subfolder keeps the project it started in.
+
+    A script that moves to its own folder has chosen that as its project. So has one that submits a
+    run from a subfolder, since the run's command is relative to it.
+    """
+    script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or "/")
+    first = _stdlib.first_folder()
+    has_left = first and is_within(first, script) and not is_within(os.getcwd(), script)
+    before = _left.set(first if has_left else "")
+    try:
+        yield
+    finally:
+        _left.reset(before)
 
 
 def with_data(

@@ -66,10 +66,14 @@ def _connect(settings: Settings | None) -> tuple[Backend, Jobs | None]:
 
 def _prepare(backend: Backend) -> Backend:
     """Prepare a backend. The code is packed first, so a refusal need not wait for an image."""
+    from roving._bundle.bundle import for_own_workers
+
     ships_code = backend.isolated and not isinstance(backend.workers, SharedDiskWorkerJobs)
     if ships_code:
         _bundle_for(backend)
-    prepared = backend.prepare({extra for name, extra in _EXTRAS.items() if name in sys.modules})
+    extras = {extra for name, extra in _EXTRAS.items() if name in sys.modules}
+    with for_own_workers():
+        prepared = backend.prepare(extras)
     if ships_code:
         _bundles[prepared] = _bundles.pop(backend)
     return prepared
@@ -82,9 +86,9 @@ def _is_stale(bundle: Bundle) -> bool:
 
 def _bundle_for(backend: Backend) -> Bundle:
     from roving._bundle import library
-    from roving._bundle.bundle import Bundle
+    from roving._bundle.bundle import Bundle, for_own_workers
 
-    with _connecting:
+    with _connecting, for_own_workers():
         bundle = _bundles.get(backend)
         if not bundle or _is_stale(bundle):
             bundle = Bundle.received() or Bundle.make(
@@ -97,10 +101,10 @@ def _bundle_for(backend: Backend) -> Bundle:
 def _freeze_for(backend: Backend, jobs: SharedDiskWorkerJobs) -> FrozenCode | None:
     """Return the snapshot for workers on a shared disk: the driver's own, or else a new one."""
     from roving._bundle import freezing
-    from roving._bundle.bundle import Bundle
+    from roving._bundle.bundle import Bundle, for_own_workers
     from roving._runner.frozen import FrozenCode
 
-    with _connecting:
+    with _connecting, for_own_workers():
         bundle, code = _frozen.get(backend, (None, FrozenCode.current()))
         if backend.settings.ship and (not code or (bundle and _is_stale(bundle))):
             bundle = Bundle.of_code(backend.settings, backend.host_folders())

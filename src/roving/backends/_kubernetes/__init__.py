@@ -98,7 +98,8 @@ class KubernetesBackend(Backend):
         advice = "Set `registry` to one that the cluster can pull from, and Roving builds it"
         if not for_project:
             raise UsageError(f"Pods need an image. {advice}.")
-        if os.path.isfile("Dockerfile") and manifests.POD_PACKAGES not in os.environ:
+        has_dockerfile = Path(project_folder(), "Dockerfile").is_file()
+        if has_dockerfile and manifests.POD_PACKAGES not in os.environ:
             raise UsageError(
                 f"Pods need the Dockerfile's image. {advice}; or name one with --image or "
                 "ROVING_IMAGE."

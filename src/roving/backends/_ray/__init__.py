@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Collection
 from typing import Self
 
@@ -104,9 +103,10 @@ class RayWorkers(WorkerJobs):
 
 def _requirements(extras: Collection[str]) -> list[str]:
     from roving._bundle import credentials
+    from roving._bundle.bundle import project_folder
     from roving._bundle.requirements import Requirements, of_roving
 
-    wanted = Requirements(os.getcwd())
+    wanted = Requirements(project_folder())
     lines = wanted.as_list()
     if secret := [credentials.hidden(line) for line in lines if credentials.removed(line) != line]:
         raise UsageError(

@@ -1,0 +1,48 @@
+"""What a job gets from a script that has changed its folder, or that has variables of its own."""
+
+import textwrap
+
+import pytest
+
+ISOLATED = """
+    import os, roving
+    from roving._bundle.bundle import project_folder
+    from roving.backends._local import LocalBackend
+    LocalBackend.isolated = True
+"""
+
+
+def test_workers_get_the_project_that_a_script_left_and_a_run_gets_the_subfolder(
+    scripts, supervised
+):
+    (scripts.folder / "data.txt").write_text("data")
+    source = f"""{textwrap.indent(ISOLATED, "    ")}
+        def prepare(self, extras):
+            print(os.path.relpath(project_folder()))  # Images and packages come from there.
+            return self
+        def copy():
+            with open("../data.txt") as data, open("copy.txt", "w") as file:
+                file.write(data.read())
+            return os.path.basename(os.path.abspath(".."))
+        if __name__ == "__main__":
+            LocalBackend.prepare = prepare
+            os.mkdir("out"), os.chdir("out")
+            with roving.Pool(1) as pool:
+                print(pool.apply(copy))
+            print(os.path.relpath(project_folder()))
+    """
+    assert scripts.run(source).stdout.split() == ["..", "code", "."]
+    assert (scripts.folder / "out/copy.txt").read_text() == "data"
+
+
+@pytest.mark.no_workers
+def test_a_script_that_moves_to_its_own_folder_has_that_as_its_project(scripts):
+    source = """
+        import os
+        from roving._bundle.bundle import for_own_workers, project_folder
+        os.mkdir("own"), os.chdir("own")
+        __file__ = os.path.abspath("script.py")
+        with for_own_workers():
+            print(os.path.relpath(project_folder()))
+    """
+    assert scripts.output(source) == "."

@@ -112,5 +112,6 @@ def describe_hours(core_hours: float, gpu_hours: float | None) -> str:
 def describe_container_exit(status: int, out_of_memory: bool) -> str:
     """Say how a container ended. Its status gives a signal as 128 plus the signal's number."""
     if out_of_memory and status:
-        return "was OOMKilled: it went past its memory limit. Ask for more `memory`"
+        advice = "Ask for more `memory`, or for a worker more `worker_memory`"
+        return f"was OOMKilled: it went past its memory limit. {advice}"
     return describe_exit(128 - status if 128 < status < 160 else status)

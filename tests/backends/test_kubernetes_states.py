@@ -118,11 +118,7 @@ def test_only_a_registrys_refusal_is_final(said, is_final):
             "pending",
             True,
         ),
-        (
-            "exceeded quota: q, requested: cpu=2,pods=1, used: cpu=0, limited: cpu=1",
-            "pending",
-            False,
-        ),
+        ("exceeded quota: q, requested: cpu=2,pods=1, used: cpu=0, limited: cpu=1", "ended", False),
         ("failed quota: q: must specify limits.cpu for: roving", "ended", False),
         ('error looking up service account: serviceaccount "other" not found', "ended", False),
         ('error looking up service account: serviceaccount "walk" not found', "pending", False),

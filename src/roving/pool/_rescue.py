@@ -65,8 +65,13 @@ def _not_run_again(chunk: Chunk, handle: WorkerHandle) -> WorkerLost:
     neighbours = f", with the {others} after it in its chunk," if is_chunk else ""
     return WorkerLost(
         f"Task {chunk}{neighbours} lost its worker once, and will not be run again (retries=0). "
-        f"{handle.exit_message()}\nCall it without the pool to see why."
+        f"{_explain_death(handle)}"
     )
+
+
+def _explain_death(handle: WorkerHandle) -> str:
+    said = handle.exit_message()
+    return said if "memory limit" in said else f"{said}\nCall it without the pool to see why."
 
 
 def _time_out(chunk: Chunk, handle: WorkerHandle) -> TaskTimeout:
@@ -107,8 +112,7 @@ def _charge(
         return None
     return WorkerLost(
         f"Task {chunk} lost its worker {chunk.deaths} times, and will not be run again "
-        f"(retries={retries}). The last time, {handle.exit_message()}\n"
-        "Call it without the pool to see why."
+        f"(retries={retries}). The last time, {_explain_death(handle)}"
     )
 
 

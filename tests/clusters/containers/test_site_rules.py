@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 
 import pytest
 from engines import (
@@ -106,6 +107,15 @@ def test_a_quota_of_jobs_is_a_full_queue():
 
 
 @pytest.mark.long
+def test_a_run_that_a_quota_could_never_hold_is_refused_with_what_to_lower(user):
+    with rule("ResourceQuota", hard={"requests.cpu": "1", "requests.storage": "1Gi"}):
+        assert "lower `claim_size`" in user(*BARE, "--detach", "true", status=2).stderr
+        large = "--detach", "--option", "claim_size=100", "--cpu", "2"
+        assert "amounts that it allows" in user(*BARE, *large, "true", status=1).stderr
+        eventually(lambda: not roving_objects())
+
+
+@pytest.mark.long
 def test_a_sweep_larger_than_a_quota_of_jobs_leaves_room_to_fetch_its_files(user):
     words = "sweep", *BARE[1:], "--workers-on", "local", "--name", "s", "--grid", "n=1,2,3"
     with rule("ResourceQuota", hard={"count/jobs.batch": "3"}):
@@ -161,7 +171,9 @@ def test_a_user_with_only_edit_gets_a_manifest_and_then_pools(user, tmp_path):
         assert here.stdout == "1\n"
 
         said = user(*RUN, "python", "-c", program, status=1, **login).stderr
-        manifest = said[said.index("apiVersion") :].partition("\n\n")[0]
+        assert ("--workers-on local" in said, "apiVersion" in said) == (True, False)
+        said = user("doctor", *RUN[1:], status=1, **login).stdout
+        manifest = re.search(r"^ *apiVersion.*?\n\n", said, re.DOTALL | re.MULTILINE)[0]
         kubectl("apply", "--filename=-", input=manifest)
         try:
             done = user(*RUN, "python", "-c", program, **login)

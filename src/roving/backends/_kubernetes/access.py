@@ -66,7 +66,7 @@ class Access:
         self._check_launching()
         is_named = self._settings.options.service_account
         if not (is_named or self._can_grant(has_workers=True) or self._has_shared_account()):
-            raise RovingError(self._request_to_administrator(has_workers=True))
+            raise RovingError(self._request_to_administrator())
 
     def check_controller(self) -> None:
         """Raise the reason if a controller could get no account, or if its own lacks a right."""
@@ -100,7 +100,8 @@ class Access:
             return spec.job_name, _account(spec.job_name, _rules(spec.job_name, has_workers))
         if self._has_shared_account():
             return SHARED_ACCOUNT, []
-        notice(self._request_to_administrator(has_workers))
+        doctor = f"roving doctor --on {self._settings.target}"
+        notice(f"{self._lack(has_workers)} `{doctor}` prints what to ask of an administrator.")
         return "", []
 
     def _rules_for_controller(self) -> list[Object]:
@@ -137,7 +138,16 @@ class Access:
         only = f"metadata.name={SHARED_ACCOUNT}"
         return bool(self._cluster.api.visible("serviceaccounts", fieldSelector=only))
 
-    def _request_to_administrator(self, has_workers: bool) -> str:
+    def _lack(self, has_workers: bool) -> str:
+        cause = f"You may not make roles in {self._cluster.api.namespace}, so a run there"
+        if not has_workers:
+            return f"{cause} will not be requeued."
+        return (
+            f"{cause} will not be requeued, and cannot start pods. If it starts Roving's workers, "
+            "keep them in its own pod with --workers-on local."
+        )
+
+    def _request_to_administrator(self) -> str:
         import yaml
 
         objects = _account(SHARED_ACCOUNT, _RULES_FOR_WORKERS)
@@ -146,12 +156,9 @@ class Access:
         # One document stays valid however it is indented.
         whole = {"apiVersion": "v1", "kind": "List", "items": objects}
         manifest = yaml.safe_dump(whole, sort_keys=False, default_flow_style=None)
-        lack = "can start no pods, and " if has_workers else ""
-        step = "Use --workers-on local, or ask" if has_workers else "Ask"
         return (
-            f"You may not give a driver a role, so it {lack}will not be requeued. {step} the "
-            "cluster's administrator to apply this once. It grants nothing that the `edit` role "
-            f"lacks.\n\n{manifest}"
+            f"{self._lack(has_workers=True)} Or ask the cluster's administrator to apply this "
+            f"once. It grants nothing that the `edit` role lacks.\n\n{manifest}"
         )
 
 

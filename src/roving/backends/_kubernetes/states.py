@@ -25,6 +25,9 @@ _REGISTRY_IS_AWAY = re.compile(
     r"|too ?many ?requests|\b5\d\d [A-Z]|temporar",
     re.IGNORECASE,
 )
+_AMOUNT_IS_REFUSED = re.compile(
+    r"exceeded quota|must specify|No limit is specified|(maximum|minimum|max limit) .* per "
+)
 _NO_SUCH_CLAIM = re.compile(r'persistentvolumeclaim "[^"]+" not found')
 _NO_SUCH_SECRET = re.compile(r"""secret "[^"]+" not found|couldn't find key \S+ in Secret \S+""")
 DELETED = "was deleted"
@@ -62,13 +65,11 @@ def of_warning(event: Object) -> JobStatus:
     message = re.sub(r'^pods "[^"]+" is (forbidden: )?', "", message)
     # Kueue may admit a Job in the moment before its own account is made.
     is_early = f'serviceaccount "{event["involvedObject"]["name"]}" not found' in message
-    if "exceeded quota" in message:
-        return JobStatus("pending", message, queued=limits.could_fit(message))
+    if "exceeded quota" in message and limits.could_fit(message):
+        return JobStatus("pending", message, queued=True)
     if event.get("reason") != "FailedCreate" or is_early:
         return JobStatus("pending", message)
-    if re.search(
-        r"must specify|No limit is specified|(maximum|minimum|max limit) .* per ", message
-    ):
+    if _AMOUNT_IS_REFUSED.search(message):
         advice = "Ask for amounts that it allows, with --cpu, --cpu-limit and --memory"
         message = f"{message.rstrip('.')}. {advice}, or --worker-cpu and --worker-memory"
     elif not re.search("violates|must |invalid|serviceaccount .* not found", message):

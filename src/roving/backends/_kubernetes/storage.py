@@ -113,10 +113,13 @@ class OnClaim(RemoteStorage):
     def check(self, settings: Settings) -> None:
         has_volume = any(not volume.read_only for volume in settings.volumes)
         if settings.detach and not (has_volume or settings.discard) and self.why_no_claim:
+            step = "Set `storage_class`"
+            if "exceeded quota" in self.why_no_claim:
+                step = "Free ended runs' claims with `roving clean`, lower `claim_size`"
             raise UsageError(
                 f"{settings.target} gives this run no claim, so its files would be lost. "
-                f"{self.why_no_claim} Add -v CLAIM, set `storage_class`, stay attached, or "
-                "give --discard if the files need not be kept."
+                f"{self.why_no_claim} {step}, add -v CLAIM, stay attached, or give --discard if "
+                "the files need not be kept."
             )
 
     def waits_for_fetch(self) -> str:

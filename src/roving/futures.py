@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import signal
+import sys
 import time
 import weakref
 from collections import deque
@@ -133,6 +134,12 @@ class Executor(concurrent.futures.Executor):
         if wait:
             self._pool.join()
 
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        """Wait for the tasks, unless Ctrl-C ended the block. Workers do not get that signal."""
+        if kind and issubclass(kind, KeyboardInterrupt):
+            self.terminate_workers()
+        self.shutdown()
+
     def terminate_workers(self) -> None:
         """Shut down now, and send every worker SIGTERM, without waiting for them to exit.
 
@@ -218,6 +225,8 @@ class _FutureCall(PoolCall):
 
 def _finish_at_exit() -> None:
     """Wait for pending futures before the program ends, as the standard executors do."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        return  # Ctrl-C has ended it, and its workers may be waiting for a cluster.
     for pool in list(_pools):
         pool.close()
         pool.join()

@@ -18,6 +18,17 @@ from support import (
 import roving
 
 
+@pytest.mark.parametrize("start", ["with roving.Executor(1) as e:", "if e := roving.Executor(1):"])
+def test_one_ctrl_c_ends_a_program_whose_tasks_are_unfinished(scripts, start):
+    source = f"""
+        import time, roving
+        {start}
+            futures = [e.submit(time.sleep, 600) for _ in range(2)]
+            raise KeyboardInterrupt
+    """
+    scripts.run(source, status=-signal.SIGINT)
+
+
 def test_it_is_an_executor():
     async def in_a_loop(executor):
         return await asyncio.get_running_loop().run_in_executor(executor, square, 6)

@@ -46,3 +46,22 @@ def test_a_script_that_moves_to_its_own_folder_has_that_as_its_project(scripts):
             print(os.path.relpath(project_folder()))
     """
     assert scripts.output(source) == "."
+
+
+def test_a_variable_that_only_the_driver_has_is_explained(scripts, supervised, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "hidden")
+    source = f"""{textwrap.indent(ISOLATED, "    ")}
+        def read(name, is_variable):
+            os.environ.pop(name, None)  # A local job, unlike a pod, has inherited it.
+            return (os.environ if is_variable else dict())[name]
+        if __name__ == "__main__":
+            with roving.Pool(1) as pool:
+                for case in ("API_TOKEN", True), ("API_TOKEN", False), ("NOWHERE", True):
+                    try:
+                        pool.apply(read, case)
+                    except KeyError as error:
+                        print(getattr(error, "__notes__", None))
+    """
+    advice, *others = scripts.run(source).stdout.splitlines()
+    assert ("--secret API_TOKEN" in advice, "hidden" in advice) == (True, False)
+    assert others == ["None", "None"]

@@ -100,8 +100,14 @@ class WorkerHandle:
         return f"{self} {self.ending.cause}."
 
     def advice(self, error: str) -> str:
-        """Return what the driver can add to `error`: why the job lacks a file or a module."""
+        """Return what the driver can add to `error`: why the job lacks what the driver has."""
         backend, bundle = self.worker_group.backend, self.worker_group.bundle
+        unset = re.findall(r"in __getitem__\n(?: .*\n)*KeyError: '(\w+)'", error)
+        if bundle and unset and (name := unset[-1]) in os.environ:
+            return (
+                f"The driver has the variable {name}, but a job gets only those that you name. "
+                f"Give --secret {name}, or set ROVING_SECRET={name}. If it is no secret, use `env`."
+            )
         if bundle and (files := re.findall(r"No such file or directory: '([^']+)'$", error, re.M)):
             return _explain_missing_file(files[-1], bundle.root)
         missing = re.findall(r"No module named '([\w.]+)'", error)

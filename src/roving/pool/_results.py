@@ -244,8 +244,9 @@ def deliver(chunks: list[Chunk], outcomes: list[Outcome], worker: WorkerHandle) 
     for chunk, (_, failure, parts, values) in zip(chunks, outcomes, strict=True):
         if failure:
             raised = unpack_error(failure, str(worker))
-            is_missing = isinstance(raised, (ImportError, FileNotFoundError))
-            if is_missing and (advice := worker.advice(str(raised))):
+            is_missing = isinstance(raised, (ImportError, FileNotFoundError, KeyError))
+            said = raised.__cause__ if isinstance(raised, KeyError) else raised  # Its traceback.
+            if is_missing and (advice := worker.advice(str(said))):
                 raised.add_note(advice)
             fail(chunk, raised)
             continue

@@ -63,7 +63,8 @@ class Api:
         if self.in_cluster and not os.path.exists(f"{_ACCOUNT}/token"):
             raise UsageError(
                 "This pod has no account's token, so it can start no pods. A worker never has one. "
-                "For a driver, `roving doctor` says what to ask of the cluster's administrator."
+                "For a driver, give --workers-on local, or see what `roving doctor` says to ask of "
+                "the cluster's administrator."
             )
         try:
             default = self._log_in()

@@ -150,3 +150,24 @@ def test_trainings_have_a_folder_each_and_the_table_has_their_results(tmp_path, 
         result = json.loads(best.with_name("run.json").read_text())["result"]
         assert row["metrics"]["return_mean"] == result["return_mean"]
         assert row["metrics"]["steps"] >= 1000
+
+
+def test_a_sweep_waits_for_the_quota_that_its_ended_run_still_holds():
+    program = """
+from roving import _cli
+from roving._sweeps import sweep
+from roving.backends import QueueFull
+from roving.backends._local.drivers import LocalDrivers
+sweep._SECONDS_AFTER_REFUSAL = 0.01
+refusals, submit = [False, True, True, False], LocalDrivers.submit
+def refusing(self, spec):
+    if refusals.pop(0):
+        raise QueueFull("The quota is full.")
+    return submit(self, spec)
+LocalDrivers.submit = refusing
+_cli.main()
+"""
+    words = "sweep", "--parallel", "1", "--grid", "word=a,b", *COMMAND
+    done = subprocess.run([sys.executable, "-c", program, *words], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("The quota is full.")) == (0, 1), done.stderr
+    assert len(starts()) == 2

@@ -410,9 +410,10 @@ class Sweep:
             except Unreachable as error:
                 self._end(member, Ending("failed", str(error)))
             except QueueFull as error:
-                if not self._going():
+                # An ended run's share of a quota takes a moment to come free.
+                if not any(each.run for each in self._members):
                     raise
-                if not self._going_at_refusal:
+                if self._refused_at == -math.inf:
                     notice(f"{error} The other runs start as there is room.")
                 self._note_refusal()
                 return

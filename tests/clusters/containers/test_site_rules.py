@@ -108,7 +108,7 @@ def test_a_quota_of_jobs_is_a_full_queue():
 
 @pytest.mark.long
 def test_a_run_that_a_quota_could_never_hold_is_refused_with_what_to_lower(user):
-    with rule("ResourceQuota", hard={"requests.cpu": "1", "requests.storage": "1Gi"}):
+    with rule("ResourceQuota", hard={"requests.cpu": "1", "requests.storage": "9Gi"}):
         assert "lower `claim_size`" in user(*BARE, "--detach", "true", status=2).stderr
         large = "--detach", "--option", "claim_size=100", "--cpu", "2"
         assert "amounts that it allows" in user(*BARE, *large, "true", status=1).stderr

@@ -5,7 +5,7 @@ The phrases that many messages share are here too.
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 event_listeners: list[Callable[[str, str], object]] = []
 """Callbacks that are given the level and the text of every event."""
@@ -71,6 +71,12 @@ def trace(message: str) -> None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    """Join the first few names with commas, and count the others."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def show_return(value: float | None) -> str:

@@ -18,7 +18,7 @@ from roving._bundle import credentials, dockerfile
 from roving._bundle.requirements import Requirements
 from roving._config import read_text
 from roving._errors import UsageError
-from roving._messages import counted, describe_size
+from roving._messages import counted, describe_size, first_few
 from roving._runner.paths import folders_above, has_any, is_run_folder, is_within
 
 RUN_FOLDER, RUN_FOLDERS = "a run folder", "run folders"
@@ -197,11 +197,13 @@ class Snapshot:
         if skipped := {k: why for k, why in self.skipped.items() if k not in self.for_image}:
             text += f" Left out: {_listed(skipped)}."
         if self.results:
-            text += f" Ignored, but shipped as the results of earlier runs: {_first(self.results)}."
+            text += (
+                f" Ignored, but shipped as the results of earlier runs: {first_few(self.results)}."
+            )
         if self.rewritten:
             text += f" The logins in {', '.join(self.rewritten)} are left out."
         if self.for_image:
-            text += f" Not shipped, but named by an image's build: {_first(self.for_image)}."
+            text += f" Not shipped, but named by an image's build: {first_few(self.for_image)}."
         return text
 
     def is_current(self) -> bool:
@@ -343,9 +345,4 @@ def _listed(skipped: dict[str, str]) -> str:
     others: list[str] = []
     for path, why in sorted(skipped.items(), key=lambda pair: (pair[0].count("/"), pair[0])):
         (secret if why == credentials.REASON else others).append(f"{path} ({why})")
-    return _first(secret + others, len(secret) + _NAMED)
-
-
-def _first(names: list[str], count: int = _NAMED) -> str:
-    more = f", and {len(names) - count:,} more" if len(names) > count else ""
-    return ", ".join(names[:count]) + more
+    return first_few(secret + others, len(secret) + _NAMED)

@@ -186,9 +186,7 @@ def _serve_frozen(run: str, address: "Address", changes: dict[str, str], as_json
             file = token.file and str(token.file)
             show_result({"url": url, "token_file": file}, "", as_json=True)
 
-    serve_inference_only(
-        policy, "Roving: a frozen policy", Server(address, token.value, settings, announce)
-    )
+    serve_inference_only(policy, Server(address, token.value, settings, announce))
 
 
 def _listening(address: "Address", submission: "Submission") -> list[str]:

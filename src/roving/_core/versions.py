@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from roving._core import routing
 from roving._core.routing import Endpoint, here
 from roving._core.wire import frames
-from roving._messages import notice
+from roving._messages import first_few, notice
 from roving._runner import sysinfo
 from roving._variables import HOST
 
@@ -56,9 +56,8 @@ def _warn(theirs: Mapping[str, str], host: str) -> None:
     ours = sysinfo.versions()
     if names := [name for name in differences(ours, theirs) if _is_in_use(name)]:
         said = [f"{name} {theirs[name]} (the driver has {ours[name]})" for name in names]
-        more = f", and {len(said) - _NAMED} more" if len(said) > _NAMED else ""
         notice(
-            f"Workers on {host} have {', '.join(said[:_NAMED])}{more}. "
+            f"Workers on {host} have {first_few(said, _NAMED)}. "
             "`roving doctor --on TARGET` shows every difference."
         )
 

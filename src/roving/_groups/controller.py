@@ -37,7 +37,7 @@ from roving._core.worker_group import WorkerGroup
 from roving._errors import RovingError
 from roving._groups.replica import SECONDS_OF_DYING, Replica, ReplicaExit, write_metrics
 from roving._groups.spec import FILE, SERVERS, GroupPlan
-from roving._messages import inform, notice, record_event, say, show_notices
+from roving._messages import first_few, inform, notice, record_event, say, show_notices
 from roving._runner.job_runner import GRACE, GRACE_SECONDS, REASON, TOO_SLOW, is_clean_stop
 from roving._runner.run_record import AFTER_STOP
 from roving._runner.sysinfo import visible_gpus
@@ -389,9 +389,7 @@ def _find_suspects(others: Iterable[Replica], failed: Sequence[Replica]) -> list
 
 
 def _list_names(replicas: Sequence[Replica]) -> str:
-    named = ", ".join(replica.name for replica in replicas[:_MOST_NAMED])
-    more = len(replicas) - _MOST_NAMED
-    return f"{named} and {more} more" if more > 0 else named
+    return first_few([replica.name for replica in replicas], _MOST_NAMED)
 
 
 def _describe_exit(replica: Replica) -> str:

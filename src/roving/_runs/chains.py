@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from roving._bundle import bundle, merging
 from roving._bundle.snapshot import PAST_THE_LIMIT, Snapshot
 from roving._errors import RovingError, UsageError
-from roving._messages import counted, describe_size, inform, notice
+from roving._messages import counted, describe_size, first_few, inform, notice
 from roving._runner.paths import size_and_time
 from roving._runner.predecessors import why_cancelled
 from roving._runs import index, lookup, outputs, sweep_controllers, sweep_record
@@ -110,7 +110,7 @@ class SweepPredecessor:
         unfinished = [run.name for run in self.runs() if run.conclude().state != "finished"]
         if (state := self.state()) == "finished" or not unfinished:
             return Ending(state, sweep_record.read(self._folder).get("reason", ""))
-        return Ending(state, f"These did not finish: {merging.first_few(unfinished)}")
+        return Ending(state, f"These did not finish: {first_few(unfinished)}")
 
 
 AnyPredecessor = Predecessor | SweepPredecessor
@@ -164,7 +164,7 @@ def _until_ended(predecessors: Sequence[AnyPredecessor]) -> str:
 def wait_for(predecessors: Sequence[AnyPredecessor]) -> str:
     """Wait in this process for their end. Returns why their follower is cancelled, if it is."""
     if going := survey(predecessors)[0]:
-        inform(f"Waiting for {merging.first_few([each.name for each in going])}.")
+        inform(f"Waiting for {first_few([each.name for each in going])}.")
     return _until_ended(predecessors)
 
 
@@ -256,7 +256,7 @@ def with_results(
     snapshot = Snapshot(root, include, settings.ship_limit, volumes, results)
     written = merging.delivered(root, {run.entry.id for run in (*runs, *further)})
     if left := [name for name in written if snapshot.skipped.get(name) == PAST_THE_LIMIT]:
-        raise _too_large(merging.first_few(left), settings.ship_limit)
+        raise _too_large(first_few(left), settings.ship_limit)
     room = (settings.ship_limit << 20) - snapshot.size
     folders = _folders_that_fit(nearest, earlier, room, settings.ship_limit)
     return bundle.with_data(code, snapshot, results, folders)

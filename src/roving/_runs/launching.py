@@ -11,9 +11,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from roving._bundle.merging import first_few
 from roving._errors import QueueFull, UsageError
-from roving._messages import counted, inform, notice
+from roving._messages import counted, first_few, inform, notice
 from roving._runs import call, chains, index, remote_waiter, targets, validation, waiter
 from roving._runs.controller import CannotControl
 from roving._runs.index import Ending, Entry

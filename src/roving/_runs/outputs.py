@@ -19,7 +19,7 @@ from pathlib import Path
 from roving._bundle import credentials, merging
 from roving._bundle.merging import CONFLICTS, REPLACED, Merge, signature
 from roving._errors import RovingError, UsageError
-from roving._messages import counted, describe_size, inform, notice
+from roving._messages import counted, describe_size, first_few, inform, notice
 from roving._runner import changes, collecting, run_record
 from roving._runs.checkpoints import is_segment, unneeded_segments
 from roving._runs.files import writing
@@ -166,7 +166,7 @@ def _merge_changes(
         merge.add(os.path.join(copy, name), name, changed[name].shipped if name in changed else "")
     if merge.arrived and not entry.sweep:
         count = counted(len(merge.arrived), "file")
-        inform(f"Fetched {count} to {entry.home}: {merging.first_few(merge.arrived)}")
+        inform(f"Fetched {count} to {entry.home}: {first_few(merge.arrived)}")
     for warning in merge.warnings():
         notice(warning)
 
@@ -181,7 +181,7 @@ def _repeat_deletions(
     if moved:
         inform(
             f"Moved {counted(len(moved), 'file')} that {entry.name} deleted or renamed to "
-            f"{os.path.join(entry.local, REPLACED)}: {merging.first_few(sorted(moved))}"
+            f"{os.path.join(entry.local, REPLACED)}: {first_few(sorted(moved))}"
         )
 
 

@@ -19,10 +19,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from roving._bundle.merging import first_few
 from roving._config import Settings
 from roving._errors import RovingError, Unreachable
-from roving._messages import inform, notice
+from roving._messages import first_few, inform, notice
 from roving._runner import run_record
 from roving._runner.predecessors import why_cancelled
 from roving._runs import index, lookup, outputs
@@ -52,7 +51,7 @@ CANCELLED = 3
 
 def waits_for(names: Sequence[str]) -> str:
     """Say why a run is pending that is to follow these, or with none is one of many."""
-    return f"{_WAITS} {first_few(list(names)) or 'its turn'}"
+    return f"{_WAITS} {first_few(names) or 'its turn'}"
 
 
 def pause(since: float, most: float = LONGEST_PAUSE) -> None:

@@ -39,12 +39,12 @@ class _OutOfTime(Exception):
     """Ends a wait at the time budget. `Training` checks that only between iterations."""
 
 
-def serve_inference_only(policy: Policy, title: str, server: Server) -> NoReturn:
+def serve_inference_only(policy: Policy, server: Server) -> NoReturn:
     """Answer calls with a saved policy, until the process is stopped."""
     schemas = Schemas(policy.architecture.observations, policy.architecture.actions)
     service = Service(InferenceOnly(policy), schemas, server.settings)
     with HttpListener(server.address) as listener, threadpool_limits(1):
-        listener.serve(App(service, server.token, title))
+        listener.serve(App(service, server.token, "Roving: a frozen policy"))
         server.announce(listener.url)
         while True:
             listener.check(wait_seconds=0.5)

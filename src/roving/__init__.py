@@ -82,8 +82,6 @@ if TYPE_CHECKING:
         RLock,
         Semaphore,
     )
-else:
-    __getattr__, __dir__ = _lazy.attributes(__name__)
 
 __all__ = [
     "Array", "AuthenticationError", "Barrier", "BoundedSemaphore", "BufferTooShort", "Condition",
@@ -97,8 +95,36 @@ __all__ = [
     "set_forkserver_preload", "set_start_method", "should_stop", "submit", "submit_all",
 ]  # fmt: skip
 
-# The standard library's submodules that have a twin here.
+# The standard library's submodules: those that have a twin here, and those used as they are.
 _MIRRORED = (
     "connection", "context", "dummy", "managers", "pool", "process", "queues", "shared_memory",
     "sharedctypes", "synchronize",
 )  # fmt: skip
+_BORROWED = ("reduction", "resource_tracker", "spawn", "util")
+_OWN = ("backend", "backends", "experimental", "futures", "ring", "rl", "runs", "settings")
+
+_getattr, __dir__ = _lazy.attributes(
+    __name__,
+    {
+        "roving._cpus": "cpu_count",
+        "roving._core.reporting": "log run_dir should_stop",
+        "roving._init": "config init reset",
+        "roving._config.resources": "meta",
+        "roving._runs.run": "Run",
+        "roving._runs.status": "RunStatus",
+        "roving._submit": "submit submit_all",
+        "roving.connection": "Pipe",
+        "roving.futures": "Executor",
+        "roving.managers": "Manager",
+        "roving.pool": "Pool",
+        "roving.process": "Process",
+        "roving.queues": "JoinableQueue Queue SimpleQueue",
+        "roving.ring": "Ring",
+        "roving.sharedctypes": "Array RawArray RawValue Value",
+        "roving.synchronize": "Barrier BoundedSemaphore Condition Event Lock RLock Semaphore",
+    },
+    {name: f"roving.{name}" for name in (*_MIRRORED, *_OWN)}
+    | {name: f"multiprocessing.{name}" for name in _BORROWED},
+)
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one that this supplies.
+    __getattr__ = _getattr

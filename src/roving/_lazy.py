@@ -1,41 +1,30 @@
-"""Module attributes that are imported on first use.
-
-A module lists them once, as imports under `if TYPE_CHECKING:`. Type checkers and editors read that
-block, and so does `attributes`.
-"""
+"""Module attributes that are imported on first use."""
 
 import importlib
-import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-# Every worker comes through here, and `ast` is slow to import.
-_BLOCK = re.compile(r"^if TYPE_CHECKING:(.*?)^\S", re.MULTILINE | re.DOTALL)
-_IMPORT = re.compile(r"from ([\w.]+) import (\([^)]*\)|.*)")
 
+def attributes(
+    package: str, sources: dict[str, str], modules: Mapping[str, str] | None = None
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """Make a module's `__getattr__` and `__dir__`.
 
-def attributes(name: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """Make the `__getattr__` and `__dir__` of the module `name`.
-
-    Hide the `__getattr__` from type checkers, which would otherwise accept any misspelt name.
+    `sources` maps a module to the names that it defines, between spaces. `modules` maps a name to
+    the module that it stands for. Hide the `__getattr__` from type checkers, which would otherwise
+    accept any misspelt name.
     """
-    namespace = vars(sys.modules[name])
-    # In a job the module is bytecode in a zip, with its source beside it.
-    source = namespace["__loader__"].get_data(namespace["__file__"].removesuffix("c")).decode()
-    block = re.sub("#.*", "", _BLOCK.findall(source)[0])
-    homes = {
-        each: home for home, names in _IMPORT.findall(block) for each in re.findall(r"\w+", names)
-    }
-    homes.pop("as", None)
+    homes = {name: module for module, names in sources.items() for name in names.split()}
+    children = modules or {}
+    namespace = vars(sys.modules[package])
 
-    def get(wanted: str) -> Any:
-        if wanted not in homes:
-            raise AttributeError(f"module {name!r} has no attribute {wanted!r}")
-        home = importlib.import_module(homes[wanted])
-        if homes[wanted] != name and hasattr(home, wanted):
-            namespace[wanted] = getattr(home, wanted)
-            return namespace[wanted]
-        return importlib.import_module(f"{homes[wanted]}.{wanted}")
+    def get(name: str) -> Any:
+        if name in children:
+            return importlib.import_module(children[name])
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        namespace[name] = getattr(importlib.import_module(homes[name]), name)
+        return namespace[name]
 
-    return get, lambda: sorted({*namespace, *homes})
+    return get, lambda: sorted({*namespace, *homes, *children})

@@ -35,4 +35,10 @@ if TYPE_CHECKING:
     from roving._config.documents import Document, read_table
     from roving._config.parsing import SettingError, parse, parse_struct, refuse_idle
 else:  # msgspec and PyYAML are slow to import, and few programs need both.
-    __getattr__, __dir__ = _lazy.attributes(__name__)
+    __getattr__, __dir__ = _lazy.attributes(
+        __name__,
+        {
+            "roving._config.documents": "Document read_table",
+            "roving._config.parsing": "SettingError parse parse_struct refuse_idle",
+        },
+    )

@@ -17,4 +17,11 @@ if TYPE_CHECKING:
     from roving._config.schema import Settings, Volume
 else:
     # Every worker imports `resources`, and so this package, but reads no settings.
-    __getattr__, __dir__ = _lazy.attributes(__name__)
+    __getattr__, __dir__ = _lazy.attributes(
+        __name__,
+        {
+            "roving._config.fields": "Rule",
+            "roving._config.files": "read_text",
+            "roving._config.schema": "Settings Volume",
+        },
+    )

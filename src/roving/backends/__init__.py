@@ -68,7 +68,21 @@ if TYPE_CHECKING:
         storage_session,
     )
 else:  # A pool on this machine needs none of these.
-    __getattr__, __dir__ = _lazy.attributes(__name__)
+    __getattr__, __dir__ = _lazy.attributes(
+        __name__,
+        {
+            "roving._bundle.images": "Entrypoint",
+            "roving._runner.bootstrap": "INDEX_VARIABLE",
+            "roving._runner.common": "RunnerSpec",
+            "roving.backends._batch": "BatchBackend",
+            "roving.backends._batch.drivers": "BatchDriverJobs",
+            "roving.backends._batch.scheduler": "BatchRequest",
+            "roving.backends._batch.workers": "BatchWorkerJobs",
+            "roving.backends._remote_commands": "NotThere job_runner_files",
+            "roving.backends._storage": "Files Gone InPlace OpenVolume Place RemoteStorage Storage "
+            "once_per_session storage_session",
+        },
+    )
 
 __all__ = [
     "EVERY_ADDRESS",

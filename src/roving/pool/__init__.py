@@ -10,18 +10,19 @@
 # - `_results` delivers the replies to the result objects, and `_imap` to the iterators.
 # - `_rescue` decides what becomes of a dead worker's tasks.
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from roving import _lazy
 
 if TYPE_CHECKING:
-    from multiprocessing.pool import MaybeEncodingError, RemoteTraceback, ThreadPool  # type: ignore[attr-defined]
+    from multiprocessing.pool import ThreadPool
 
     from roving.pool._imap import IMapIterator, IMapUnorderedIterator
     from roving.pool._pool import Pool
     from roving.pool._results import ApplyResult, AsyncResult, BatchResult, MapResult, TaskTimeout
-else:  # Workers import this package, and need none of these.
-    __getattr__, __dir__ = _lazy.attributes(__name__)
+
+    MaybeEncodingError: Any
+    RemoteTraceback: Any
 
 __all__ = [
     "ApplyResult",
@@ -36,3 +37,14 @@ __all__ = [
     "TaskTimeout",
     "ThreadPool",
 ]
+
+if not TYPE_CHECKING:  # Workers import this package, and need none of these.
+    __getattr__, __dir__ = _lazy.attributes(
+        __name__,
+        {
+            "multiprocessing.pool": "MaybeEncodingError RemoteTraceback ThreadPool",
+            "roving.pool._imap": "IMapIterator IMapUnorderedIterator",
+            "roving.pool._pool": "Pool",
+            "roving.pool._results": "ApplyResult AsyncResult BatchResult MapResult TaskTimeout",
+        },
+    )

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from roving.rl._league.matches import Match
     from roving.rl._maximize import Maximum, maximize
     from roving.rl._policy.policy import Policy
-    from roving.rl._policy.policy import _restore_policy as _restore_policy  # Pickles name it.
     from roving.rl._policy_files import load_policy
     from roving.rl._serving.client import EpisodeLost, PolicyClient
     from roving.rl._settings import AlgorithmSettings, Preset
@@ -85,7 +84,34 @@ __all__ = [
 ]
 
 # Imported on first use, so that a machine which only runs a policy needs no Gymnasium.
-_get, __dir__ = _lazy.attributes(__name__)
+_get, __dir__ = _lazy.attributes(
+    __name__,
+    {
+        "roving.rl._algorithms.evolution": "EvolutionAlgorithm",
+        "roving.rl._algorithms.evolution_search": "EvolutionSettings",
+        "roving.rl._algorithms.extra_loss": "LossBatch",
+        "roving.rl._algorithms.gradient": "GradientAlgorithm GradientSettings LearnerState",
+        "roving.rl._algorithms.jax_model": "TrainState UpdateInputs",
+        "roving.rl._collect.evaluation": "Returns",
+        "roving.rl._collect.evaluator": "Episode EpisodeSpec",
+        "roving.rl._collect.own_learner": "CollectedRollout Collector",
+        "roving.rl._collect.rollout": "EpsilonGreedy Exploration Rollout RolloutArrays RolloutSpec",
+        "roving.rl._envs.batch": "BatchEnv EnvCall",
+        "roving.rl._envs.batched": "Batched",
+        "roving.rl._evaluate": "evaluate",
+        "roving.rl._league.matches": "Match",
+        "roving.rl._maximize": "Maximum maximize",
+        "roving.rl._policy.policy": "Policy _restore_policy",
+        "roving.rl._policy_files": "load_policy",
+        "roving.rl._serving.client": "EpisodeLost PolicyClient",
+        "roving.rl._settings": "AlgorithmSettings Preset",
+        "roving.rl._train": "Result train",
+        "roving.rl._training.algorithm": "Algorithm Iteration RunConfig",
+        "roving.rl._training.controls": "Controls",
+        "roving.rl._vector.vector_env": "VectorEnv",
+        "roving.rl._viz.plot": "plot",
+    },
+)
 
 
 # Unpickling imports this package before it looks for a module in it.

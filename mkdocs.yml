@@ -1,6 +1,6 @@
 site_name: Roving
 site_description: Write it for your laptop, run it on any cluster.
-# The pages then open from the disk, with no server.
+# The pages then open from the disk too. Only the search needs a server.
 use_directory_urls: false
 theme:
   name: material

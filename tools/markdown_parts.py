@@ -7,7 +7,7 @@ NOTE = "Made by tools/generate.py from the source. Change that, and run it again
 
 def page(title: str, *parts: str) -> str:
     """Join a page's parts, leaving out the empty ones."""
-    blocks = [f"<!-- {NOTE} -->", f"# {title}", *(part.strip() for part in parts)]
+    blocks = [f"# {title}", f"<!-- {NOTE} -->", *(part.strip() for part in parts)]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

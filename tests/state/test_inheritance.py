@@ -236,6 +236,40 @@ def test_top_level_effects_happen_once_and_open_files_are_shared(scripts, tmp_pa
         assert (tmp_path / name).read_text() == "before\nworker\nworker\nafter\n"
 
 
+def test_a_workers_import_does_not_reset_a_database(scripts, tmp_path):
+    write(
+        tmp_path,
+        store="""
+            import sqlite3
+            db = sqlite3.connect("data.db")
+            db.row_factory = sqlite3.Row
+            db.executescript('''
+                begin; drop table if exists seen; create table seen (x);
+                create index by_x on seen (x); insert into seen values ('a;b'); commit;
+                pragma foreign_keys = on; -- The end.
+            ''')
+            with db:
+                db.cursor().execute("delete from seen where x != ?", ["a;b"])
+                db.executemany("insert into seen values (?)", ([x] for x in "c"))
+                db.execute("create temp table own (x)")
+                db.execute("insert into own values (7)")
+            def note(x):
+                with db:
+                    db.execute("insert into seen values (?)", [x])
+                return [*db.execute("select * from own, pragma_foreign_keys").fetchone()]
+        """,
+    )
+    source = """
+        import roving, store
+        if __name__ == "__main__":
+            store.note("driver")
+            with roving.Pool(1, maxtasksperchild=1) as pool:
+                print(*pool.map(store.note, "12"))
+            print(*(row["x"] for row in store.db.execute("select x from seen order by rowid")))
+    """
+    assert scripts.output(source) == "[7, 1] [7, 1]\na;b c driver 1 2"
+
+
 def test_a_worker_does_not_clean_up_what_is_the_drivers(scripts, tmp_path):
     write(
         tmp_path,

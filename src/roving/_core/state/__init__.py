@@ -13,5 +13,6 @@ Read the modules in this order:
   values as it is imported, and `rebuild` makes again what could not be pickled.
 - `project` tells the user's code from libraries, and `analysis` reads that code.
 - The rest handle special values: `objects` (what pickle would copy in part), `resources` and
-  `reducers` (what is tied to a process or a host), `libraries` (their settings) and `logs`.
+  `reducers` (what is tied to a process or a host), `libraries` (their settings), `logs` and
+  `databases`.
 """

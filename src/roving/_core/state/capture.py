@@ -347,11 +347,12 @@ def _add_program(capture: Capture) -> Startup:
                 value = project.read(sys.modules[library], path)
                 capture.add((settings_owner(library), f"{ASSIGNED}{path}"), value)
     paths = {name: str(module.__file__) for name, module in modules.items()}
+    has_sqlite = "sqlite3" in sys.modules
     if not (source := by_value.current()):  # In a notebook, each function brings what it uses.
-        return Startup([], [], paths)
+        return Startup([], [], paths, has_sqlite)
     _add_script(capture, source)
     statements = _add_changes_to_libraries(capture, source)
-    startup = Startup([*dict.fromkeys(analysis.imports(source))], statements, paths)
+    startup = Startup([*dict.fromkeys(analysis.imports(source))], statements, paths, has_sqlite)
     if restore.depth:
         return startup
     modified = {name: project.sources[name].modified for name in modules}

@@ -1,7 +1,7 @@
 """The import hook that gives each module in a worker its parent's state, once it has been run.
 
 A module of the project has been run once already, in the driver. So when it is run again here, it
-does not print again, or replace the files that the program has been writing.
+does not print again, or change the files and SQLite databases that the program has been writing.
 """
 
 from __future__ import annotations
@@ -195,6 +195,8 @@ def _without_side_effects(module: types.ModuleType) -> Iterator[None]:
     )
     threads = threading.active_count()
     with contextlib.ExitStack() as stack:
+        if any(startup.has_sqlite for _, startup in restore.inherited):
+            replacements += _guard_databases(stack, files)
         for replacement in replacements:
             stack.enter_context(_replaced(*replacement))
         yield
@@ -206,6 +208,18 @@ def _without_side_effects(module: types.ModuleType) -> Iterator[None]:
         library = logger.name.partition(".")[0]
         if not (library in sys.modules and project.is_third_party(library)):
             logger.removeHandler(handler)  # The parent's stands in its place.
+
+
+def _guard_databases(
+    stack: contextlib.ExitStack, files: _FileGuard
+) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    with contextlib.suppress(ImportError):  # This machine's Python may lack SQLite.
+        import sqlite3
+
+        from roving._core.state.databases import DatabaseGuard
+
+        guard = stack.enter_context(contextlib.closing(DatabaseGuard(files.claim)))
+        yield from ((each, "connect", guard.connect) for each in (sqlite3, sqlite3.dbapi2))
 
 
 def _log_handlers() -> set[tuple[Any, Any]]:
@@ -223,15 +237,15 @@ class _FileGuard:
         self._made: set[str] = set()
 
     def open(self, real: Any, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        if {*mode} & {*"wax"} and not isinstance(file, int) and not self._claim(file):
+        if {*mode} & {*"wax"} and not isinstance(file, int) and not self.claim(file):
             file, mode = os.devnull, mode.replace("x", "w")
         return real(file, mode, *args, **options)
 
     def change(self, real: Any, path: Any, *args: Any, **options: Any) -> None:
-        if options.get("dir_fd") or self._claim(path):
+        if options.get("dir_fd") or self.claim(path):
             real(path, *args, **options)
 
-    def _claim(self, path: Any) -> bool:
+    def claim(self, path: Any) -> bool:
         """Whether a path is new, or is one that was new earlier in this import."""
         if not os.path.exists(path := os.path.abspath(path)):
             self._made.add(path)

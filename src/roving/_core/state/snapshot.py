@@ -86,6 +86,8 @@ class Startup(NamedTuple):
     """The script's statements that configure a library: the library, and their line and column."""
     paths: dict[str, str]
     """The file of each of the project's modules."""
+    has_sqlite: bool
+    """Whether the parent has imported `sqlite3`, so that those modules may connect with it."""
     modified: Mapping[str, int] = {}
     """When each had last been changed, as a script first started a worker."""
     sources: Endpoint | None = None

@@ -111,3 +111,25 @@ def test_a_job_has_the_project_and_hydras_folders_in_its_copy(scripts, supervise
             main()
     """
     assert scripts.output(source).splitlines()[-1] == f"code {not chdir} data"
+
+
+def test_an_output_folder_outside_the_project_is_not_shipped_for_it(
+    scripts, supervised, tmp_path_factory
+):
+    outside = tmp_path_factory.mktemp("outside")
+    source = f"""
+        import os, sys, hydra, roving
+        from roving._bundle.bundle import project_folder
+        from roving.backends._local import LocalBackend
+        LocalBackend.isolated = True
+        @hydra.main(version_base=None)
+        def main(cfg):
+            print(project_folder())
+            roving.Pool(1).apply(os.getcwd)
+        if __name__ == "__main__":
+            sys.argv += "hydra.job.chdir=true", "hydra.run.dir={outside}"
+            main()
+    """
+    done = scripts.run(source, status=1)
+    assert done.stdout.strip() == str(scripts.folder)
+    assert f"With hydra.job.chdir=true the working folder is {outside}" in done.stderr

@@ -82,6 +82,12 @@ class Bundle:
         if not settings.ship:
             return cls(_archive({}, files))
         results = merging.delivered(root := project_folder())
+        if not is_within(root, os.getcwd()):
+            raise UsageError(
+                f"With hydra.job.chdir=true the working folder is {os.getcwd()}, but a job gets "
+                f"only a copy of the project, {root}. Put hydra.run.dir and hydra.sweep.dir inside "
+                "the project, or set hydra.job.chdir=false."
+            )
         snapshot = Snapshot(root, settings.include, settings.ship_limit, volumes, results)
         packages = Packages(snapshot, command, shares_disk=False)
         inform(" ".join(map(str, [snapshot, *packages.parts.values()])))
@@ -197,10 +203,14 @@ class LibraryBundle(Bundle):
 
 
 def project_folder() -> str:
-    """Return the working folder, or the one above it that Hydra or a script has left for it."""
+    """Return the working folder, or the project that Hydra or a script has left for it."""
     hydra = sys.modules.get("hydra.core.hydra_config")
-    is_hydras = hydra and hydra.HydraConfig.initialized()
-    left = str(hydra.HydraConfig.get().runtime.cwd) if hydra and is_hydras else _left.get()
+    left = _left.get()
+    if hydra and hydra.HydraConfig.initialized():
+        runtime = hydra.HydraConfig.get().runtime
+        left, output = str(runtime.cwd), getattr(runtime, "output_dir", None)
+        if output and os.path.realpath(output) == os.getcwd():
+            return left
     return left if left and is_within(left, os.getcwd()) else os.getcwd()
 
 

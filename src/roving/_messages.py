@@ -6,6 +6,10 @@ The phrases that many messages share are here too.
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import logging
 
 event_listeners: list[Callable[[str, str], object]] = []
 """Callbacks that are given the level and the text of every event."""
@@ -18,12 +22,35 @@ def say(line: str) -> None:
     print(f"{line}\n", end="", file=sys.stderr, flush=True)
 
 
-@functools.cache
-def notice(message: str) -> None:
-    """Tell the user something once, on standard error unless logging is set up otherwise."""
+def notice_logger(name: str = "roving") -> "logging.Logger":
+    """Return one of Roving's loggers, whose warnings a program's log file does not hide."""
     import logging
 
-    logging.getLogger("roving").warning(message)
+    logger = logging.getLogger(name)
+    logger.addFilter(_show_if_only_in_files)
+    return logger
+
+
+def _show_if_only_in_files(record: "logging.LogRecord") -> bool:
+    """Print a warning that only the root logger's files would get.
+
+    A program that has given Roving's own loggers a handler has chosen where their records go.
+    """
+    import logging
+
+    logger = logging.getLogger(record.name)
+    while logger.parent and logger.propagate and not logger.handlers:
+        logger = logger.parent
+    is_in_files = logger.handlers and all(hasattr(h, "baseFilename") for h in logger.handlers)
+    if logger is logging.root and is_in_files and record.levelno >= logging.WARNING:
+        say(record.getMessage())
+    return True
+
+
+@functools.cache
+def notice(message: str) -> None:
+    """Tell the user something once, on standard error or through the program's own logging."""
+    notice_logger().warning(message)
     record_event("warning", message)
 
 
@@ -31,7 +58,7 @@ def inform(message: str) -> None:
     """Report progress that a person is waiting on. The command line prints it with no "Warning"."""
     import logging
 
-    logger = logging.getLogger("roving")
+    logger = notice_logger()
     logger.log(logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING, message)
     record_event("info", message)
 

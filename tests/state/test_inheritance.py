@@ -660,3 +660,21 @@ def test_joblibs_workers_inherit_too(scripts):
                         print({*reused(joblib.delayed(scaled)(1) for _ in range(9))})
     """
     assert scripts.output(source).split() == ["[5]", "[6]", "{7}", "{8}", "{7}"]
+
+
+@pytest.mark.parametrize("others", ["", "logging.StreamHandler()"])
+def test_notices_reach_the_terminal_once_though_the_log_is_a_file(scripts, tmp_path, others):
+    source = f"""
+        import logging, roving, support
+        from roving._messages import notice
+        logging.basicConfig(handlers=[logging.FileHandler("run.log"), {others}])
+        def work():
+            if support.first_time("died"):
+                support.die()
+            notice("From a worker.")
+        if __name__ == "__main__":
+            with roving.Pool(1) as pool:
+                pool.apply(work)
+    """
+    for said in scripts.run(source).stderr, (tmp_path / "run.log").read_text():
+        assert said.count("A pool's worker") == said.count("From a worker.") == 1

@@ -74,7 +74,9 @@ def reduce_handler(value: logging.Handler) -> Reduced:
     # The user's own run in the worker, since they may read its variables.
     formatter = value.formatter if _is_users(value.formatter) else None
     filters = [*filter(_is_users, value.filters)]
-    return _forwarder, arguments, {"formatter": formatter, "filters": filters}
+    # By this a worker knows that its notices would be seen only in a file.
+    file = {"baseFilename": value.baseFilename} if hasattr(value, "baseFilename") else {}
+    return _forwarder, arguments, {"formatter": formatter, "filters": filters, **file}
 
 
 def _stream_of(handler: logging.Handler) -> str | None:

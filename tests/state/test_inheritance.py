@@ -554,6 +554,35 @@ def test_a_module_that_is_edited_while_a_script_runs_stays_as_the_driver_has_it(
     assert scripts.output(source) == "[1, 1, 1, 1] 22"
 
 
+@pytest.mark.parametrize("has_copy", [False, True])
+def test_a_notebooks_workers_follow_reloads_and_not_edits(scripts, tmp_path, supervised, has_copy):
+    write(tmp_path, model="def score(): return 1", unused="def f(): return 1")
+    source = f"""
+        import importlib, os, pathlib, time, model, roving, unused
+        from roving.backends._local import LocalBackend
+        LocalBackend.isolated = {has_copy}
+        def edit(name, text):
+            pathlib.Path(name).write_text(text)
+            os.utime(name, (time.time() + 1,) * 2)
+        def show():
+            with roving.Pool(1) as pool:
+                try:
+                    print(pool.apply(model.score))
+                except roving.RovingError as error:
+                    print("importlib.reload(model)" in str(error))
+        edit("unused.py", "def f(): return 22")
+        edit("model.py", "def score(): return 22")
+        show()
+        importlib.reload(model)
+        show()
+        edit("model.py", "def score(): return 333")
+        show()
+        importlib.reload(model)
+        show()
+    """
+    assert scripts.run(source, interactive=True).stdout.split() == ["True", "22", "22", "333"]
+
+
 def test_each_worker_has_random_streams_of_its_own_unless_a_generator_was_seeded(scripts):
     source = """
         from random import Random, random

@@ -348,15 +348,23 @@ def _add_program(capture: Capture) -> Startup:
                 capture.add((settings_owner(library), f"{ASSIGNED}{path}"), value)
     paths = {name: str(module.__file__) for name, module in modules.items()}
     has_sqlite = "sqlite3" in sys.modules
-    if not (source := by_value.current()):  # In a notebook, each function brings what it uses.
-        return Startup([], [], paths, has_sqlite)
-    _add_script(capture, source)
-    statements = _add_changes_to_libraries(capture, source)
-    startup = Startup([*dict.fromkeys(analysis.imports(source))], statements, paths, has_sqlite)
-    if restore.depth:
+    startup = Startup([], [], paths, has_sqlite)
+    if source := by_value.current():  # In a notebook, each function brings what it uses.
+        _add_script(capture, source)
+        statements = _add_changes_to_libraries(capture, source)
+        startup = Startup([*dict.fromkeys(analysis.imports(source))], statements, paths, has_sqlite)
+    # IPython's `autoreload` follows edits, and may do so without a reload.
+    if restore.depth or (not source and "IPython.extensions.autoreload" in sys.modules):
         return startup
     modified = {name: project.sources[name].modified for name in modules}
-    return startup._replace(modified=modified, sources=here.serve(_send_sources, "sources"))
+    edited = {}
+    for name in () if source else modules:
+        if project.was_edited_before_first_look(name):
+            edited[name] = False
+        elif project.modified(paths[name]) != modified[name]:
+            edited[name] = True
+    sources = here.serve(_send_sources, "sources")
+    return startup._replace(modified=modified, sources=sources, edited=edited)
 
 
 async def _send_sources(stream: socket.socket, origin: str) -> None:

@@ -29,6 +29,7 @@ from roving._core.state.resources import Unavailable, problem_of
 from roving._core.state.snapshot import ASSIGNED, MAIN, REGISTERED, Startup, settings_owner
 from roving._core.wire import by_value
 from roving._core.wire.pickling import summarise
+from roving._errors import RovingError
 from roving._messages import notice
 from roving._variables import BUNDLE, SNAPSHOT
 
@@ -93,13 +94,20 @@ class _StateLoader:
 
 
 def _source_if_edited(name: str, module: types.ModuleType) -> str | None:
-    """Return the driver's text of a module, if this worker shares its file and that has changed."""
+    """Return the driver's text of a module, if the file that this worker has is another."""
     driver, path = restore.inherited[0][1], _paths.get(name)
+    if name in driver.edited:
+        if not driver.edited[name]:
+            raise RovingError(
+                f"{path} has been edited since it was imported, so a worker would run other code "
+                f"than this program does. Call `importlib.reload({name})`, and start a new pool."
+            )
+        return _fetch_sources(driver.sources).get(name)
     is_copy = BUNDLE in os.environ or SNAPSHOT in os.environ
     if not driver.sources or name not in driver.modified or is_copy or path != module.__file__:
         return None
     is_edited = path and project.modified(path) != driver.modified[name]
-    return _fetch_sources(driver.sources)[name] if is_edited else None
+    return _fetch_sources(driver.sources).get(name) if is_edited else None
 
 
 @functools.cache

@@ -14,7 +14,9 @@ import linecache
 import os
 import sys
 import types
+import warnings
 from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
 from roving import _stdlib
@@ -143,6 +145,56 @@ def modified(path: str) -> int:
         return os.stat(path).st_mtime_ns
     except OSError:
         return 0
+
+
+_as_imported: set[tuple[str, int]] = set()
+
+
+def was_edited_before_first_look(name: str) -> bool:
+    """Whether a module runs other code than its entry in `sources`, which is then dropped."""
+    module, source = sys.modules[name], sources[name]
+    cached = vars(module).get("__cached__") or ""
+    is_plain = type(vars(module).get("__loader__")) is SourceFileLoader  # Others may rewrite code.
+    if (name, source.modified) in _as_imported or not is_plain:
+        return False
+    # An import of this text would have left newer bytecode.
+    if modified(cached) < source.modified and _runs_other_code(module, source.text):
+        del sources[name]
+        return True
+    _as_imported.add((name, source.modified))
+    return False
+
+
+def _runs_other_code(module: types.ModuleType, text: str) -> bool:
+    """Whether one of a module's functions or methods differs from that of its name in `text`."""
+    path = str(module.__file__)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            codes = [compile(text, path, "exec", dont_inherit=True)]
+    except SyntaxError:
+        return True
+    written: dict[str, list[object]] = {}
+    for code in codes:
+        codes += (each for each in code.co_consts if type(each) is types.CodeType)
+        written.setdefault(code.co_qualname, []).append(_without_lines(code))
+    for qualified_name, versions in written.items():
+        value: Any = module
+        for part in qualified_name.split("."):
+            value = own_attributes(value).get(part)
+        if isinstance(value, staticmethod | classmethod | property):
+            value = value.fget if isinstance(value, property) else value.__func__
+        value = own_attributes(value).get("__wrapped__", value)
+        if type(value) is types.FunctionType:
+            live = value.__code__
+            is_this = (live.co_filename, live.co_qualname) == (path, qualified_name)
+            if is_this and _without_lines(live) not in versions:
+                return True
+    return False
+
+
+def _without_lines(code: types.CodeType) -> object:
+    constants = [_without_lines(c) if type(c) is types.CodeType else c for c in code.co_consts]
+    return code.co_code, code.co_names, code.co_varnames, [(type(c), c) for c in constants]
 
 
 def globals_of(module: types.ModuleType) -> dict[str, Any]:

@@ -89,6 +89,8 @@ class Startup(NamedTuple):
     has_sqlite: bool
     """Whether the parent has imported `sqlite3`, so that those modules may connect with it."""
     modified: Mapping[str, int] = {}
-    """When each had last been changed, as a script first started a worker."""
+    """When each had last been changed, as the driver first started a worker with it."""
     sources: Endpoint | None = None
     """Serves their text as it was then, for a worker that finds one changed."""
+    edited: Mapping[str, bool] = {}
+    """The modules that a notebook has yet to reload, and whether `sources` has their old text."""

@@ -2,9 +2,13 @@
 
 import json
 import os
+import shutil
+import subprocess
+import sys
 
 import engines
 import pytest
+import sharing_files
 from engines import BACKENDS, BASE_IMAGE, IS_HOSTS_LAB, REMOTE
 
 IN_PLACE = "local", "slurm"
@@ -115,6 +119,19 @@ def test_nothing_is_overwritten_or_deleted_while_it_is_the_only_copy(backend, us
     assert (user.folder / "large.bin").stat().st_size == 2_000_000
     assert (user.folder / "notes.txt").read_text() == "edited"
     assert (user.folder / "runs/big/conflicts/notes.txt").read_text() == "job\n"
+
+
+@pytest.mark.parametrize("backend", [name for name in REMOTE if name not in IN_PLACE])
+@pytest.mark.long_on("kubernetes", "ray")
+def test_running_jobs_share_files_as_processes_on_a_laptop_do(backend, user, tmp_path):
+    sharing_files.prepare(user.folder)
+    shutil.copytree(user.folder, laptop := tmp_path / "laptop")
+    size = str(20 << 20)  # That is more than is sent unasked.
+    words = sys.executable, "sharing_files.py", "multiprocessing", size
+    expected = subprocess.check_output(words, cwd=laptop, text=True)
+    settings = {"ROVING_BACKEND": backend, "ROVING_WORKERS_PER_JOB": "1"}
+    done = user("roving", size, python=["sharing_files.py"], **settings)
+    assert (done.stdout, "Shipping" in done.stderr) == (expected, True)
 
 
 @pytest.mark.parametrize("backend", ["ssh"] if engines.IS_HOSTS_LAB else ["kubernetes"])

@@ -25,6 +25,9 @@ def write(name, text, mode="w"):
         file.write(text)
 def read(name):
     return Path(name).read_text() if os.path.exists(name) else None
+def write_at_home(name, text):
+    # In a task, this changes the driver's file with no message after it.
+    Path(os.fsdecode(HOME), name).write_text(text)
 def shell(line):
     subprocess.run(line, shell=True, check=True)
 def wait_until(condition):
@@ -115,17 +118,17 @@ def test_appends_are_joined_and_rewrites_are_not(run, tmp_path):
     assert "\n" not in said
 
 
-def test_what_the_driver_has_changed_stays_and_nothing_leaves_the_folder(run, tmp_path):
+def test_what_the_driver_changes_during_a_task_stays_and_nothing_leaves_the_folder(run, tmp_path):
     program = """
+        def clash():
+            with open("only read", "r+"), open("shipped", "w") as old, open("new", "w") as new:
+                for name in ("shipped", "new", "only read"):
+                    write_at_home(name, "driver's")
+                old.write("worker's"), new.write("worker's")
         with roving.Pool(1) as pool:
-            pool.wait_until_workers_up()
-            for name in ("shipped", "new", "only read"):
-                Path(name).write_text("driver's")
-            pool.apply(lambda: open("only read", "r+").close())
-            for name in ("shipped", "new", "shipped"):
-                pool.apply(write, (name, "worker's"))
+            pool.apply(clash)
             pool.apply(os.symlink, ("/tmp", "link"))
-            pool.apply(os.remove, ("shipped",))
+            assert pool.map(read, ["shipped", "new", "only read"]) == ["driver's"] * 3
         assert read("shipped") == read("new") == "driver's" and not os.path.lexists("link")
     """
     said = run(program, **{"shipped": "old", "only read": "old"})
@@ -170,14 +173,16 @@ def test_new_workers_read_the_drivers_data_and_earlier_workers_but_frozen_code(r
             Path(name).write_text("new")
         Path("large").write_bytes(bytes(2 << 20))
         with roving.Pool(2) as pool:
-            found = pool.map(read, [*names, "removed", "large", "ignored/by a worker"])
-            assert found == ["new", "new", "old", None, None, None, None, "worker's"], found
+            found = pool.map(read, [*names, "removed", "ignored/by a worker"])
+            assert found == ["new", "new", "old", None, None, None, "worker's"], found
+            pool.apply(shell, ("test ! -e large",))
+            assert pool.apply(os.path.getsize, ("large",)) == 2 << 20
             pool.apply(write, ("made/new", "newer"))
         assert read("made/new") == "newer"
     """
     shipped = dict.fromkeys(("shipped", "removed", "module.py"), "old")
     shipped |= {".gitignore": "ignored/", "roving.toml": "ship_limit = 1"}
-    assert run(program, **shipped).startswith("large is not sent to new workers")
+    assert run(program, **shipped) == ""
 
 
 def test_a_file_that_only_the_driver_has_is_explained(run):
@@ -194,7 +199,7 @@ def test_a_file_that_only_the_driver_has_is_explained(run):
             assert notes("late", os.path.abspath).startswith(f"The driver has {os.getcwd()}/late")
             assert "`include`" in notes("ignored")
     """
-    assert run(program, ignored="", **{".gitignore": "ignored"}) == ""
+    assert run(program, ignored="", **{".gitignore": "ignored\nlate"}) == ""
 
 
 def test_workers_write_in_folders_that_were_not_shipped(run, tmp_path, monkeypatch):
@@ -392,9 +397,8 @@ def test_a_shipped_file_that_is_removed_and_begun_anew_or_appended_to_and_rewrit
 def test_shipped_files_that_workers_move_or_delete_are_set_aside(run, tmp_path):
     program = """
         with roving.Pool(2) as pool:
-            pool.wait_until_workers_up()
-            Path("edited").write_text("driver's")
-            pool.apply(shell, ("mv todo done; rm edited",))
+            pool.apply(lambda: (write_at_home("edited", "driver's"), os.remove("edited")))
+            pool.apply(shell, ("mv todo done",))
             assert not os.path.exists("todo") and read("done/x") == "old"
         assert read("edited") == "driver's"
     """
@@ -424,8 +428,7 @@ def test_a_worker_never_reads_the_version_that_the_driver_has_replaced(run):
         Path("large").write_bytes(bytes(2 << 20))
         with roving.Pool(1) as pool:
             found = pool.map(read, ["model.pt", "large"])
-            assert found == ["new", None], found
+            assert found == ["new", "\\0" * (2 << 20)]
     """
     shipped = {"model.pt": "old", "large": "old", ".gitignore": "*.pt"}
-    said = run(program, **shipped, **{"roving.toml": "ship_limit = 1"})
-    assert said.startswith("large is not sent to new workers")
+    assert run(program, **shipped, **{"roving.toml": "ship_limit = 1"}) == ""

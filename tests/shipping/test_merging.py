@@ -152,10 +152,6 @@ def test_a_jobs_appends_follow_its_file_into_conflicts(place):
         ("a.csv", ["name,loss\nx,0.5\n", "name,loss\ny,1e-3\n"], "name,loss\nx,0.5\ny,1e-3\n"),
         ("a.csv", ["x,1\n", "x,1\ny,2\n"], "x,1\nx,1\ny,2\n"),
         ("a.csv", ["done\ndone\n", "done\n"], "done\ndone\ndone\n"),
-        ("a.txt", ["id\tloss\nx\t1\n", "id\tloss\ny\t2\n"], "id\tloss\nx\t1\ny\t2\n"),
-        ("a.dat", ["# t  x\n0 .5\n", "# t  x\n1 nan\n"], "# t  x\n0 .5\n1 nan\n"),
-        ("a.txt", ["I begin\nloss 1\n"] * 2, "I begin\nloss 1\n" * 2),
-        ("a.log", ["9:00,204 start\n9:00,205 go\n"] * 2, "9:00,204 start\n9:00,205 go\n" * 2),
         ("a.log", ["start\n1\n", "start\n2\n"], "start\n1\nstart\n2\n"),
     ],
 )

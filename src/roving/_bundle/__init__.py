@@ -2,7 +2,7 @@
 
 - What changes often travels in a code `bundle`. `snapshot` and `packages` choose its files,
   `credentials` says what must stay out, and `library` adds Roving itself. On a shared disk,
-  `freezing` unpacks it beside the run.
+  `freezing` unpacks it beside the run. `chooser` judges the files that change later.
 - What seldom changes is installed. `requirements` and `pyproject` read what the project needs,
   `environment` turns that into the installer's files, and `recipe` and `images` build an image.
 - `programs` builds the scripts that run in a job before any of this is there.

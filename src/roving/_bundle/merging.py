@@ -39,8 +39,7 @@ _NAMED = 5
 _OLD_SECONDS = 24 * 3600
 """An older file may have been deleted by its host's clean-up, and not by its job."""
 _LONGEST_HEADER = 64 << 10
-_NUMBER = re.compile(rb"\s*[-+]?(\.?\d[-+.\deE]*|nan|inf)\s*")
-_SEPARATOR = re.compile(rb"[,;\t]")
+_NUMBER_IN_A_ROW = re.compile(rb"(^|[,;\t]) *[-+]?(\.?\d[-+.\deE]*|nan|inf) *($|[,;\t\r\n])")
 
 Receipts = dict[str, list[int]]
 """The size and time of each file that the job may overwrite: it wrote it, or was given it."""
@@ -312,6 +311,12 @@ class LiveMerge(Merge):
         elif not is_plain_folder(path):
             self._removed[name] = shipped, signature(path)
 
+    def make_way(self, name: str) -> None:
+        """Set aside a file of the driver's that the job has written anew without fetching it."""
+        path = self._path(name)
+        if os.path.isfile(path) and self._has_room_for(path) and not self._author_of(path):
+            self._set_aside(path, REPLACED, name)
+
     def note_as_given(self, name: str) -> None:
         """Record that the job's own version has been replaced by the one here."""
         self.receipts.pop(name, None)
@@ -328,8 +333,7 @@ class LiveMerge(Merge):
             warnings.append(
                 f"{listed(self._overtaken)} was written by more than one job. The last version "
                 f"has its place, and the others are in {os.path.join(self._aside(), REPLACED)}. "
-                "Jobs do not see each other's writes, even under a lock, so have them append to "
-                "the file or return the data."
+                "If each is meant to build on the last, read and write the file under a lock."
             )
         for names in (self.arrived, self._overtaken, self._spared, *self._kept.values()):
             names.clear()
@@ -394,11 +398,6 @@ def signature(path: str) -> list[int]:
     return [facts.st_size, facts.st_mtime_ns]
 
 
-def first_few(names: list[str]) -> str:
-    """Join the first few names with commas, and end with "..." if there are more."""
-    return ", ".join([*names[:_NAMED], "..."] if len(names) > _NAMED else names)
-
-
 def listed(names: list[str]) -> str:
     """Name the first few files, as the singular subject of a sentence."""
     if len(names) == 1:
@@ -436,20 +435,14 @@ def _is_header(source: str, path: str, size: int) -> bool:
 
 def _repeated_header(source: str, path: str) -> int:
     """The length of a table's header, if a job that found no table has written it again."""
+    if not path.endswith((".csv", ".tsv")):
+        return 0
     with open(source, "rb") as new, open(path, "rb") as old:
         header = new.readline(_LONGEST_HEADER)
-        if header != old.readline(_LONGEST_HEADER):
+        if header != old.readline(_LONGEST_HEADER) or _NUMBER_IN_A_ROW.search(header):
             return 0
         row = new.readline(_LONGEST_HEADER) or old.readline(_LONGEST_HEADER)
-    is_csv = path.endswith((".csv", ".tsv"))
-    has_separator = is_csv or _SEPARATOR.search(header)
-    split = _SEPARATOR.split if has_separator else bytes.split
-    names, values = split(header.lstrip(b"# ")), split(row)
-    numbers = sum(bool(_NUMBER.fullmatch(value)) for value in values)
-    # Two jobs' logs may begin alike too, so other files must look more like a table.
-    has_columns = len(names) == len(values) > 1 and (has_separator or 2 * numbers > len(values))
-    is_table = numbers and (is_csv or has_columns)
-    return len(header) if is_table and not any(map(_NUMBER.fullmatch, names)) else 0
+    return len(header) if _NUMBER_IN_A_ROW.search(row) else 0
 
 
 def _are_same(first: str, second: str) -> bool:

@@ -2,10 +2,15 @@
 
 What a job writes is merged into the driver's working folder and run folder. Before a job's first
 worker starts, and before each attempt of a replica, the job is sent the files that have changed
-since its bundle was packed. One thread does this for all jobs, so a slow disk stalls no link.
+since its bundle was packed. After that a workers' job is told of each change before the next
+message. One thread does this for all jobs, so a slow disk stalls no link.
 
-The driver knows which version of a file each job has: the bundle's, one that it sent, or one that
-the job wrote. It overwrites only that version, and sends a new job only the files that differ.
+The driver knows which version of a file each job has: the bundle's, one that it has stored, or one
+that it wrote. It overwrites only that version, and sends only the files that differ.
+
+Sending every job's output to every other would swamp the driver. So a running job is sent what it
+has asked for before, the driver's small files that it already has, and others while its allowances
+last. The rest are *withheld*: the job gives up its old copy, and asks when Python needs the file.
 """
 
 from __future__ import annotations
@@ -23,17 +28,20 @@ import threading
 import time
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from roving._bundle import credentials
+from roving._bundle.chooser import Chooser
 from roving._bundle.merging import Authors, LiveMerge, listed
 from roving._bundle.snapshot import Snapshot
 from roving._core import loop, reporting
+from roving._core.journal import Journal
 from roving._errors import UsageError
 from roving._messages import notice
 from roving._runner import changes, transfer
 from roving._runner.packets import Kind
-from roving._runner.paths import PARTIAL
+from roving._runner.paths import PARTIAL, below, folders_above, is_plain_folder, is_plain_name
 from roving._runner.transfer import CODE, RUN, Given, packet
 from roving._variables import RUN_DIR
 
@@ -47,6 +55,11 @@ _MOST_WARNINGS = 10
 _TRIES_TO_LIST = 3
 _MOST_ENTRIES_LEFT_OUT = 1000
 _MAY_HOLD_OUTPUTS = "ignore", "exclude", "run folder", "run folders"
+_SECONDS_BETWEEN_SCANS = 5.0
+_ALLOWANCE = 16 << 20
+"""What a running job is sent unasked of the driver's files, and again of other jobs'."""
+_SMALL = 64 << 10
+"""The least that a file takes from an allowance."""
 
 
 class _Plan(NamedTuple):
@@ -54,6 +67,7 @@ class _Plan(NamedTuple):
 
     removed: list[str]
     sent: list[str]
+    withheld: list[str]
     left_out: list[str]
     """Folders whose files are not sent, but in which it may write."""
 
@@ -64,6 +78,11 @@ class _Transfers:
     def __init__(self) -> None:
         self.authors: Authors = {}
         self.projects: weakref.WeakKeyDictionary[Bundle, _Project] = weakref.WeakKeyDictionary()
+        self.journal = Journal(self._is_shipped)
+        self.jobs_folders: set[str] = set()
+        """The folders that jobs have made or written in."""
+        self.appended: set[str] = set()
+        """The files whose last change by a job was an append."""
         self._warnings: set[str] = set()
         self._work: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="roving-files", daemon=True).start()
@@ -78,6 +97,10 @@ class _Transfers:
             notice(text)
         elif text not in self._warnings:
             notice(f"Further files that are kept twice are in {reporting.run_dir()}.")
+
+    def _is_shipped(self, path: str) -> bool:
+        names = ((project, below(project.root, path)) for project in self.projects.values())
+        return any(n is not None and project.reason_to_skip(n) is None for project, n in names)
 
     def _run(self) -> None:
         while True:
@@ -121,10 +144,11 @@ class _Project:
             worker_group.backend.settings.include,
             worker_group.backend.host_folders(),
         )
+        self._chooser = Chooser(root, self._include, self._volumes)
         self._names: list[str] = []
         self.left_out: list[str] = []
         """Folders that are not shipped, but in which a program may write."""
-        self._listed_at = 0.0
+        self._listed_at, self.changes_listed = 0.0, 0
         self.first_plans: dict[bool, _Plan] = {}
         """What a new job is sent, by whether it is a replica's. It lasts as long as the listing."""
         self._digests: dict[str, tuple[tuple[int, ...], str]] = {}
@@ -134,7 +158,10 @@ class _Project:
         for tries_left in reversed(range(_TRIES_TO_LIST)):
             if self._listed_at > since:
                 break
-            began = time.time()
+            began, journal = time.time(), _transfers().journal
+            journal.read()
+            journal.follow_all_in(self.root)
+            self.changes_listed = journal.count
             include = [p for p in self._include if os.path.exists(os.path.join(self.root, p))]
             # An earlier run's result was shipped though it is ignored, and must not go stale.
             packed = (name.partition("/")[2] for name in self.packed)
@@ -151,11 +178,26 @@ class _Project:
                     folders, is_empty = _folders_in(self.root, top)
                     (names if is_empty else self.left_out).extend(folders)
             self._names = [name for name in names if name not in snapshot.rewritten]
+            for name in self._names:
+                journal.follow(os.path.join(self.root, name))
             self._listed_at, self.first_plans = began, {}
         return self._names
 
+    def reason_to_skip(self, name: str) -> str | None:
+        """Return why a path would not be shipped now, or None."""
+        try:
+            reason = self._chooser.reason_to_skip(name) if name else None
+        except (OSError, UsageError) as error:
+            return str(error)
+        if reason and reason.endswith(_MAY_HOLD_OUTPUTS) and f"{CODE}/{name}" in self.packed:
+            path = os.path.join(self.root, name)  # It is an earlier run's result.
+            is_plain = os.path.isfile(path) and path == os.path.realpath(path)
+            return None if is_plain and not credentials.holds(path, name.split("/")) else reason
+        return reason
+
     def digest(self, path: str, facts: os.stat_result) -> str:
-        signature = changes.signature(facts)
+        # Two writes within a tick of the clock may leave the same signature.
+        signature = *changes.signature(facts), _transfers().journal.numbers.get(path, 0)
         if path not in self._digests or self._digests[path][0] != signature:
             self._digests[path] = signature, changes.digest(path)
         return self._digests[path][1]
@@ -186,6 +228,15 @@ class JobFiles(transfer.Peer):
         self._given: ChainMap[str, Given | None] = ChainMap()
         self._merges: dict[str, LiveMerge] = {}
         self._written: set[str] = set()
+        self._offered: dict[str, Given | None] = {}
+        """What has been sent or taken away. It counts only once the job has stored it."""
+        self._outdated: set[str] = set()
+        self._asked_for: set[str] = set()
+        self._lacks_files = False
+        self._allowances = {True: _ALLOWANCE, False: _ALLOWANCE}
+        """What is left, by whether a job wrote the file."""
+        self._changes_told, self._needed_since = 0, 0.0
+        self._waiting: list[Callable[[], object]] = []
 
     def take(self, payload: bytes) -> None:
         """Take a packet from the job."""
@@ -193,13 +244,21 @@ class JobFiles(transfer.Peer):
 
     def update(self, since: float, then: Callable[[], object]) -> None:
         """Give the job the files that the driver had at `since`, and then call `then`."""
+        self._transfers.call(self._send, self._updates(since), functools.partial(loop.call, then))
 
-        def finish(failed: list[str]) -> None:
-            if names := [name.partition("/")[2] for name in failed]:
-                notice(f"{listed(names)} could not be written in the job {self._job}.")
-            loop.call(then)
+    def is_behind(self, is_for_tasks: bool) -> bool:
+        """Whether something may have changed that the job has not been told of."""
+        return self._transfers.journal.has_more_than(self._changes_told, is_for_tasks)
 
-        self._transfers.call(self._send_round, self._updates(since), finish)
+    def send_changes(self, then: Callable[[], object]) -> None:
+        """Call `then`, on another thread, once the job knows of all that has changed so far."""
+        self._transfers.call(self._catch_up, time.monotonic(), then)
+
+    def refresh(self) -> None:
+        """Tell the job of changes though no message is due, since a worker may wait for a file."""
+        self._transfers.call(
+            self._catch_up, time.monotonic() - _SECONDS_BETWEEN_SCANS, lambda: None
+        )
 
     def close(self) -> None:
         """Drop the half of a file that a lost job has left."""
@@ -217,10 +276,32 @@ class JobFiles(transfer.Peer):
         folder, base = os.path.split(os.path.realpath(os.path.join(merge.folder, path)))
         if base in _THE_RUNS_OWN and folder == os.path.realpath(os.environ.get(RUN_DIR, "/")):
             path = os.path.join(os.path.dirname(path), f"{self._job}-{base}")
+        is_unseen = operation == "file" and self._lacks_files and not self._has(name)
+        if is_unseen and self._may_send(name):  # It was withheld.
+            merge.make_way(path)
         merge.apply(operation, source, path, given.digest if given else "")
-        if operation == "remove":
-            self._given[name] = None
-        self._written.add(name)
+        if operation in ("remove", "folder"):
+            self._given[name] = Given(0, "") if operation == "folder" else None
+            self._written.discard(name)
+        else:
+            self._written.add(name)
+        transfers, whole = self._transfers, os.path.join(merge.folder, path)
+        folders = [os.path.join(merge.folder, above) for above in folders_above(path)]
+        transfers.jobs_folders.update([*folders, whole] if operation == "folder" else folders)
+        (transfers.appended.add if operation == "append" else transfers.appended.discard)(whole)
+        for each in (*folders, whole):
+            transfers.journal.follow(each)
+        transfers.journal.note(whole)
+
+    def _hear(self, remark: str, arguments: list[Any]) -> None:
+        if remark == "wants":
+            self._send(self._answer(*arguments), lambda: None)
+            return
+        (name,) = arguments
+        self._given[name] = self._offered.pop(name, None)
+        self._written.discard(name)
+        self._outdated.discard(name)
+        self._merge(name.partition("/")[0]).note_as_given(name.partition("/")[2])
 
     def _report(self, problems: list[str]) -> None:
         if problems:
@@ -241,24 +322,160 @@ class JobFiles(transfer.Peer):
 
     # To the job.
 
+    def _send(self, packets: Iterator[bytes], then: Callable[[], object]) -> None:
+        """Send a round, which must end whatever happens, since workers are waiting."""
+
+        def guarded() -> Iterator[bytes]:
+            self._offered.clear()
+            try:
+                yield from packets
+            except Exception as error:
+                notice(f"The files of the job {self._job} could not be updated: {error}")
+
+        def finish(failed: list[str]) -> None:
+            if names := [name.partition("/")[2] for name in failed]:
+                notice(f"{listed(names)} could not be written in the job {self._job}.")
+                unstored = [each for name in list(self._offered) for each in self._withhold(name)]
+                self._transfers.call(self._send_round, iter(unstored), lambda _: then())
+            else:
+                then()
+
+        self._send_round(guarded(), finish)
+
     def _updates(self, since: float) -> Iterator[bytes]:
         """Yield the packets of all that the job lacks."""
-        try:
-            plan = self._plan(since)
-        except Exception as error:  # The job's workers are waiting to start.
-            notice(f"Jobs have the files as they were first shipped: {error}")
-            return
+        plan = self._plan(since)
+        self._changes_told = self._project.changes_listed if self._project else 0
         for name in plan.removed:
-            self._given[name] = None
-            self._merge(name.partition("/")[0]).note_as_given(name.partition("/")[2])
+            self._offered[name] = None
             yield packet("remove", name)
+        for name in plan.withheld:
+            yield from self._withhold(name)
         for name in plan.left_out:
             yield packet("left out", name)
         for name in plan.sent:
-            try:
+            yield from self._packets(name)
+
+    def _catch_up(self, since: float, then: Callable[[], object]) -> None:
+        """Queue a round of the journal's news. Requests that come during one share the next."""
+        journal, count = self._transfers.journal, 0
+        self._needed_since = max(since, self._needed_since)
+        if self._waiting:
+            self._waiting.append(then)
+            return
+        waiting = self._waiting = [then]
+
+        def news() -> Iterator[bytes]:
+            nonlocal count
+            self._waiting = []
+            journal.read(self._needed_since)
+            count, roots = journal.count, self._roots().items()
+            names = (
+                f"{root}/{rest}"
+                for path in journal.after(self._changes_told)
+                for root, folder in roots
+                if (rest := below(folder, path))
+            )
+            yield from self._changes(filter(self._is_news, names), is_wanted=False)
+
+        def finish() -> None:
+            self._changes_told = max(count, self._changes_told)
+            for each in waiting:
+                each()
+
+        self._send(news(), finish)
+
+    def _is_news(self, name: str) -> bool:
+        """Rule out most of a flood of files without a system call."""
+        if not self._lacks_files or self._has(name) or name in self._asked_for:
+            return True
+        return self._allowances[self._is_by_job(name)] >= _SMALL
+
+    def _answer(self, name: str, depth: int) -> Iterator[bytes]:
+        """Yield a path that the job wants, with its entries at `depth` 1 and all below it at 2."""
+        try:
+            if is_plain_name(name) and name.partition("/")[0] in self._roots():
+                names = [*folders_above(name), name][1:]
+                if depth and is_plain_folder(path := self._path(name)):
+                    entries = os.listdir(path) if depth == 1 else dict(changes.walk(path))
+                    inside = (f"{name}/{entry}" for entry in entries)
+                    names += (each for each in inside if depth > 1 or not self._has(each))
+                yield from self._changes(names, is_wanted=True)
+                if self._offered.get(name):
+                    self._asked_for.add(name)
+                elif name not in self._offered:
+                    self._outdated.discard(name)
+                    if "/" in name:
+                        yield packet("current", name)
+        except Exception as error:
+            notice(f"{name.partition('/')[2]} could not be sent to the job {self._job}: {error}")
+        self._write(packet("answered"))
+
+    def _changes(self, names: Iterable[str], is_wanted: bool) -> Iterator[bytes]:
+        """Yield what the job must be told of these paths. Its code stays as it was packed."""
+        data = {name for name in names if not name.endswith((".py", PARTIAL))}
+        stale = {name: facts for name in data if (facts := self._if_stale(name))}
+        for name in sorted(data - stale.keys(), reverse=True):
+            if self._has(name) and not os.path.lexists(self._path(name)):
+                self._offered[name] = None
+                yield packet("remove", name)
+        for name in transfer.oldest_first(stale):
+            if not self._may_send(name):
+                if self._has(name):
+                    yield from self._withhold(name)
+                elif stat.S_ISDIR(stale[name].st_mode):
+                    yield from (packet("left out", each) for each in self._left_out(name))
+            elif is_wanted or self._is_affordable(name, stale[name].st_size):
                 yield from self._packets(name)
-            except OSError:  # It has just been removed or replaced.
-                yield packet("cancel", name)
+            else:
+                yield from self._withhold(name)
+
+    def _withhold(self, name: str) -> Iterator[bytes]:
+        """Have the job give up its copy, if it has one, and ask for what it lacks."""
+        self._offered[name] = None
+        if not self._lacks_files or (self._has(name) and name not in self._outdated):
+            self._lacks_files = True
+            self._outdated.add(name)
+            # A shell can append to an outdated log, but would begin a missing one anew.
+            is_log = self._has(name) and self._path(name) in self._transfers.appended
+            yield packet("outdated" if is_log else "withhold", name)
+
+    def _is_affordable(self, name: str, size: int) -> bool:
+        """Whether to send a file that has not just been asked for. If so, it is charged."""
+        if name in self._asked_for and self._path(name) not in self._transfers.appended:
+            return True
+        is_by_job = self._is_by_job(name)
+        if size <= _SMALL and not is_by_job and self._has(name):
+            return True
+        if (left := self._allowances[is_by_job] - max(size, _SMALL)) >= 0:
+            self._allowances[is_by_job] = left
+        return left >= 0
+
+    def _has(self, name: str) -> bool:
+        return name in self._written or bool(self._given.get(name))
+
+    def _is_by_job(self, name: str) -> bool:
+        path, transfers = self._path(name), self._transfers
+        known = transfers.authors, transfers.appended, transfers.jobs_folders
+        return any(path in each for each in known)
+
+    def _may_send(self, name: str) -> bool:
+        """Whether a path would be shipped, or is what jobs have written."""
+        (root, _, rest), path = name.partition("/"), self._path(name)
+        if (author := self._transfers.authors.get(path)) and author.is_current(path):
+            return author.merge.folder == self._merge(root).folder
+        if path in self._transfers.jobs_folders and is_plain_folder(path):
+            return True
+        project = self._project
+        return bool(project and root == CODE and project.reason_to_skip(rest) is None)
+
+    def _left_out(self, name: str) -> list[str]:
+        """Return the folders of an ignored one, since the job may write in them."""
+        root, _, rest = name.partition("/")
+        reason = self._project.reason_to_skip(rest) if self._project and root == CODE else None
+        if not (reason and reason.endswith(_MAY_HOLD_OUTPUTS)):
+            return []
+        return [f"{root}/{each}" for each in _folders_in(self._merge(root).folder, rest)[0]]
 
     def _plan(self, since: float) -> _Plan:
         """Compare the job's files with what would be shipped now, and with what jobs have written.
@@ -279,9 +496,7 @@ class JobFiles(transfer.Peer):
         stale = {name: facts for name in data if (facts := self._if_stale(name))}
         left_out = [f"{CODE}/{name}" for name in project.left_out] if project else []
         sent = self._within_limit(stale)
-        # A file that is missing raises an error, where an old one would give a wrong answer.
-        outdated = [name for name in stale.keys() - sent if self._given.get(name)]
-        plan = _Plan([*outdated, *self._removed()], sent, left_out)
+        plan = _Plan(self._removed(), sent, sorted(stale.keys() - sent), left_out)
         if project and is_new:
             project.first_plans[is_replica] = plan
         return plan
@@ -355,7 +570,7 @@ class JobFiles(transfer.Peer):
         return target and changes.digest_of_link(target)
 
     def _within_limit(self, stale: dict[str, os.stat_result]) -> list[str]:
-        """Leave out the largest files. A replica has no limit, since it needs its checkpoint."""
+        """Withhold the largest files. A replica has no limit, since it needs its checkpoint."""
         megabytes, left_out = self._worker_group.backend.settings.ship_limit, set()
         excess = sum(facts.st_size for facts in stale.values()) - (megabytes << 20)
         for name, facts in sorted(stale.items(), key=lambda pair: -pair[1].st_size):
@@ -363,15 +578,16 @@ class JobFiles(transfer.Peer):
                 break
             excess -= facts.st_size
             left_out.add(name)
-        if left_out:
-            names = sorted(name.partition("/")[2] for name in left_out)
-            self._transfers.warn(
-                f"{listed(names)} is not sent to new workers, since the files that have changed "
-                f"exceed `ship_limit` ({megabytes:,} MB). Raise it, or put data on a volume."
-            )
         return [name for name in transfer.oldest_first(stale) if name not in left_out]
 
     def _packets(self, name: str) -> Iterator[bytes]:
+        try:
+            self._offered[name] = yield from self._content(name)
+        except OSError:  # It has just been removed or replaced.
+            yield packet("cancel", name)
+            yield from self._withhold(name)
+
+    def _content(self, name: str) -> Generator[bytes, None, Given]:
         path, merge = self._path(name), self._merge(name.partition("/")[0])
         if os.path.islink(path) and (target := merge.target_of(path)):
             yield packet("link", name, target)
@@ -391,9 +607,7 @@ class JobFiles(transfer.Peer):
                 facts = os.fstat(file.fileno())
                 yield from transfer.file_packets("file", name, facts.st_mode, pieces())
             given = Given(facts.st_size, hashed.hexdigest())
-        self._given[name] = given
-        self._written.discard(name)
-        merge.note_as_given(name.partition("/")[2])
+        return given
 
     def _path(self, name: str) -> str:
         root, _, path = name.partition("/")

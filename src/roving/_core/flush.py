@@ -44,6 +44,10 @@ posts_in_order: set[Callable[[], None]] = set()
 
 SESSION, RECEIPTS = "session", "receipts"
 """The services whose streams a link sends first."""
+TASKS = "tasks"
+"""How the keys of pools' services begin."""
+has_new_tasks = False
+"""Whether a pool has been given a task since this process last looked for changed files."""
 session_readers: dict[str, Callable[[], bool]] = {}
 """By its origin: what reads some of a session here, and says whether there may be more."""
 

@@ -139,7 +139,9 @@ class Job:
         self._holding.correct(cpus or 0, gpus or 0, time.monotonic() - age)
 
     def _start_workers(self) -> None:
-        self._is_ready = True
+        self._is_ready, bundle = True, self.group.bundle
+        if self.link and bundle and not (bundle.is_in_place or self.group.role):
+            self.link.files = self._files
         for worker in list(self.workers.values()):
             self.place(worker)
 
@@ -194,6 +196,8 @@ class Job:
             self._lose(f"did not answer for {self._settings.lost_after:g} s (`lost_after`)")
             return
         self.link.send("ping")
+        if self._files and self.link.files:
+            self._files.refresh()
         seconds = self._settings.lost_after / _PINGS_BEFORE_LOST
         self._timer = loop.get().call_later(seconds, self._ping)
 

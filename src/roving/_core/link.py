@@ -6,10 +6,14 @@ own, so one that nobody reads holds up no other, and holds no more than its wind
 Posts and receipts wait for no answer, so nothing that was written after them may overtake them. The
 link sends their streams first, and has the posts that are for this process carried out before it
 passes anything else on.
+
+Where a job has its own copy of the folder, each end holds its streams' data until the other has the
+files that were written before. So no task, result, item or lock arrives ahead of its files.
 """
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import select
@@ -38,6 +42,13 @@ class Owner(Protocol):
     def on_link_closed(self, link: "Link") -> None: ...
 
 
+class Files(Protocol):
+    """What keeps the other end's files up to date."""
+
+    def is_behind(self, is_for_tasks: bool, /) -> bool: ...
+    def send_changes(self, then: Callable[[], object], /) -> None: ...
+
+
 class Link(asyncio.Protocol):
     """One end of a job's TLS connection, which carries messages, files and streams."""
 
@@ -46,6 +57,8 @@ class Link(asyncio.Protocol):
         self.heard = False
         self._transport: asyncio.Transport | None = None
         self.on_files: Callable[[bytes], object] = lambda payload: None
+        self.files: Files | None = None
+        self._held: deque[list[Callable[[], object]]] = deque()
         self.writable = asyncio.Event()
         self.writable.set()
         self._parser = packets.Parser()
@@ -125,6 +138,25 @@ class Link(asyncio.Protocol):
         if self._transport and not self._transport.is_closing():
             self._transport.write(packets.encode(kind, number, payload))
 
+    def write_behind_files(
+        self, kind: Kind, number: int, payload: bytes = b"", is_for_tasks: bool = False
+    ) -> None:
+        if self.files and self.files.is_behind(is_for_tasks):
+            self.files.send_changes(self.hold(functools.partial(self.write, kind, number, payload)))
+        elif self._held:
+            self._held[-1].append(functools.partial(self.write, kind, number, payload))
+        else:
+            self.write(kind, number, payload)
+
+    def hold(self, send: Callable[[], object]) -> Callable[[], None]:
+        """Hold `send` and all later data. Any thread may call the result, to let the oldest go."""
+        self._held.append([send])
+        return functools.partial(loop.call, self._release)
+
+    def _release(self) -> None:
+        for send in self._held.popleft():
+            send()
+
     def forget(self, number: int, fd: int) -> None:
         self._streams.pop(number, None)
         self._sessions.pop(number, None)
@@ -144,6 +176,7 @@ class Link(asyncio.Protocol):
             self.write(Kind.END, number)
             return
         self._streams[number] = _LinkStream(self, number, loop.private(near))
+        self._streams[number].is_for_tasks = route.key.startswith(flush.TASKS)
         if route[:2] == (here.address, flush.SESSION):
             self._sessions[number] = route.origin
         here.route(route, far)
@@ -176,6 +209,7 @@ class _LinkStream:
     def __init__(self, link: Link, number: int, sock: socket.socket, service: str = "") -> None:
         self._link, self._number, self._sock, self._service = link, number, sock, service
         self._loop = loop.get()
+        self.is_for_tasks = False
         self._credit = _WINDOW
         self._passed_on = 0
         self._backlog: deque[memoryview] = deque()
@@ -225,10 +259,10 @@ class _LinkStream:
             data = b""
         self._link.send_ahead_of(self._service)
         if not data:
-            self._link.write(Kind.END, self._number)
+            self._link.write_behind_files(Kind.END, self._number)
             self._close()
             return 0
-        self._link.write(Kind.DATA, self._number, data)
+        self._link.write_behind_files(Kind.DATA, self._number, data, self.is_for_tasks)
         self._credit -= len(data)
         if self._credit <= 0:
             self._loop.remove_reader(self._sock)

@@ -12,13 +12,11 @@ import signal
 import socket
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable
 from subprocess import PIPE
 from typing import IO, Any
 
 from roving._core import large_values, loop, path_mapping
-from roving._core.link import Link, Message, Owner
+from roving._core.link import Link, Message
 from roving._core.routing import here
 from roving._core.spawn import Child, Launch, WorkerExit
 from roving._messages import describe_container_exit
@@ -33,37 +31,6 @@ _OUTPUT_BYTES = 256 << 10  # more than a pipe holds, so one read empties it
 _SECONDS_TO_SAVE = 20.0
 _SECONDS_FOR_OWN_SIGTERM = 2.0
 _TERMINATED = -signal.SIGTERM, 128 + signal.SIGTERM
-
-
-class _LinkWithFiles(Link):
-    """Holds what workers send until the driver has the files that they wrote before it.
-
-    So a result, an item in a queue or the release of a lock never arrives before its files.
-    """
-
-    def __init__(self, owner: Owner, folder: str) -> None:
-        super().__init__(owner, dialled=True)
-        self.files = FileSync(folder, functools.partial(loop.call, self.write, Kind.FILES, 0))
-        self.on_files = self.files.take
-        self._held: deque[list[Callable[[], object]]] = deque()
-
-    def write(self, kind: Kind, number: int, payload: bytes = b"") -> None:
-        if kind is not Kind.DATA and kind is not Kind.END:
-            super().write(kind, number, payload)
-        elif self.files.is_behind():
-            self.after_files(functools.partial(super().write, kind, number, payload))
-        elif self._held:
-            self._held[-1].append(functools.partial(super().write, kind, number, payload))
-        else:
-            super().write(kind, number, payload)
-
-    def after_files(self, send: Callable[[], object], is_last: bool = False) -> None:
-        self._held.append([send])
-        self.files.send_changes(functools.partial(loop.call, self._release), is_last)
-
-    def _release(self) -> None:
-        for send in self._held.popleft():
-            send()
 
 
 class _Supervisor:
@@ -84,10 +51,12 @@ class _Supervisor:
         self.finished = threading.Event()
         self.failure: str | None = None
         here.address = f"{join['driver']}/j{self._job}"
+        self._link = link = Link(self, dialled=True)
+        self._files: FileSync | None = None
         if join["bundle"]:
-            self._link: Link = _LinkWithFiles(self, os.environ[BUNDLE])
-        else:
-            self._link = Link(self, dialled=True)
+            write = functools.partial(loop.call, link.write, Kind.FILES, 0)
+            self._files = link.files = FileSync(os.environ[BUNDLE], write)
+            link.on_files = self._files.take
 
     async def connect(self, sock: socket.socket, places: int) -> None:
         """Open the link, and tell the driver how many workers this job has room for."""
@@ -115,7 +84,7 @@ class _Supervisor:
 
     def wait(self) -> None:
         """Return when the link closes. If the job is evicted first, send its last files."""
-        files = self._link.files if isinstance(self._link, _LinkWithFiles) else None
+        files = self._files
         try:
             self.finished.wait()
         except SystemExit:
@@ -166,8 +135,8 @@ class _Supervisor:
 
         def report(ending: WorkerExit) -> None:
             tell = functools.partial(link.send, "ended", worker=name, ending=ending)
-            if isinstance(link, _LinkWithFiles):
-                link.after_files(tell, is_last=not self._children)
+            if self._files:
+                self._files.send_changes(link.hold(tell), is_last=not self._children)
             else:
                 tell()
 

@@ -182,7 +182,9 @@ def _explain_missing_file(path: str, root: str | None) -> str:
     if not os.path.exists(path):
         return ""
     return (
-        f"The driver has {path}, but a job has only a copy of the working folder, as it was when "
-        "the job started. Write the file before you start the workers. If it is ignored, name it "
-        "in the setting `include`. If it is outside that folder, move it in or put it on a volume."
+        f"The driver has {path}, but a job has only a copy of the working folder. If the file is "
+        "ignored, name it in the setting `include`. If it is in the run folder or outside the "
+        "working folder, move it or put it on a volume. If a library or another program opens it, "
+        "call `os.stat` on it first, since files that are large or many are sent only when Python "
+        "asks for them."
     )

@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import json
 import os
-import select
 import shutil
 import stat
 import struct
+import termios
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -46,8 +47,8 @@ _LEAST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 20
 
 # inotify's events.
-MODIFIED, CLOSED, OVERFLOWED = 0x2, 0x8, 0x4000
-REPLACED = 0x40 | 0x80 | 0x100 | 0x200  # moved from, moved to, created or deleted
+MODIFIED, CLOSED, MOVED_AWAY, OVERFLOWED, OF_FOLDER = 0x2, 0x8, 0x40, 0x4000, 0x40000000
+REPLACED = MOVED_AWAY | 0x80 | 0x100 | 0x200  # or moved here, created or deleted
 _ATTRIBUTES, _UNWATCHED, _ONLY_FOLDERS = 0x4, 0x8000, 0x1000000
 _WANTED = MODIFIED | CLOSED | REPLACED | _ATTRIBUTES | _ONLY_FOLDERS
 _EVENT = struct.Struct("iIII")  # watch, mask, cookie, length of the name
@@ -375,7 +376,7 @@ class Inotify:
 
     def has_events(self) -> bool:
         """Whether `read` would yield anything. Any thread may ask."""
-        return bool(select.select([self._fd], [], [], 0)[0])
+        return any(fcntl.ioctl(self._fd, termios.FIONREAD, bytes(4)))
 
     def read(self) -> Iterator[tuple[str, int]]:
         """Yield the name and mask of each event so far."""

@@ -8,32 +8,42 @@ folders are scanned before each batch of messages.
 
 Content cannot tell an append from a rewrite, so `open_hook` notes how Python opened each file. What
 another program adds counts as an append only if the job was given the file with a line in it.
+
+The driver sends its own changes, and other jobs', while programs run here. One is refused if it
+would lose something that was written here. Where the driver withholds a new version, the old one is
+removed. A copy that must stay, as one that is being appended to must, is marked as outdated
+instead. `open_hook` then asks for what is missing or marked, and waits.
 """
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import functools
 import hashlib
 import os
 import queue
 import shutil
+import signal
 import stat
+import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 from roving._runner import changes, transfer
 from roving._runner.changes import signature
-from roving._runner.paths import folders_above, is_open_as
+from roving._runner.paths import discard, folders_above, is_open_as
 from roving._runner.transfer import CODE, RUN, packet
 
-_NOTES, _LEFT_OUT = "opened", "left-out"
+_NOTES, _LEFT_OUT, _WITHHELD, _WANTED = "opened", "left-out", "withheld", "wanted"
 _PAUSE = 1.0
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 20
 _LARGEST_SENT_WHILE_OPEN = 1 << 20
+_LARGEST_CHANGED_IN_PLACE = 256 << 20
 _TAIL_BYTES = 64
 
 
@@ -66,6 +76,18 @@ class _Notes:
 
     def are_at(self, path: str) -> bool:
         return is_open_as(self._fd, path)
+
+    @contextlib.contextmanager
+    def complete(self) -> Iterator[None]:
+        """Read the notes, and within the block keep Python from opening a file to write."""
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+        try:
+            self.read()
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._fd, fcntl.LOCK_UN)
 
     def read(self) -> None:
         while data := os.read(self._fd, 1 << 20):
@@ -108,10 +130,15 @@ class FileSync(transfer.Peer):
         self._modified: set[str] = set()
         self._open: set[str] = set()
         self._closed: set[str] = set()
+        self._extended: set[str] = set()
+        self._crossed: set[str] = set()
+        """What was sent while a file from the driver was on its way, and so may not be in it."""
+        self._askers: deque[tuple[str, str]] = deque()
+        self._is_withheld_from = False
         for root in self._roots:
             for name, _ in self._walk(root):
                 with contextlib.suppress(OSError):
-                    self._note_as_given(name)
+                    self._versions[name] = _version_of(self._path(name))
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._requests: list[tuple[Callable[[], object], bool]] = []
         self._is_sending = False
@@ -124,7 +151,7 @@ class FileSync(transfer.Peer):
         """Take a packet from the driver."""
         self._inbox.put(functools.partial(self._receive, payload))
 
-    def is_behind(self) -> bool:
+    def is_behind(self, is_for_tasks: bool = False) -> bool:
         """Whether something may have been written that the driver does not have."""
         # A round sets the flag before it reads the events, so they are asked about in this order.
         watcher = self._inotify
@@ -149,12 +176,18 @@ class FileSync(transfer.Peer):
 
     def _run(self) -> None:
         while True:
-            wait = None if self._is_sending else max(0.0, self._next_scan - time.monotonic())
+            wait = max(0.0, self._next_scan - time.monotonic())
             with contextlib.suppress(queue.Empty):
-                self._inbox.get(timeout=wait)()
+                self._inbox.get(timeout=None if self._must_wait() else wait)()
             is_due = self._requests or time.monotonic() >= self._next_scan
-            if is_due and not self._is_sending and self._inbox.empty():
+            if is_due and not self._must_wait() and self._inbox.empty():
                 self._begin_round()
+
+    def _must_wait(self) -> bool:
+        """Whether a round has not ended, or would cross a file that has been asked for."""
+        if self._is_sending or not self._askers:
+            return self._is_sending
+        return not any(is_last for _, is_last in self._requests)
 
     def _begin_round(self) -> None:
         requests, self._requests = self._requests, []
@@ -165,6 +198,7 @@ class FileSync(transfer.Peer):
                 self._versions.pop(name, None)
                 if version := self._before_round[name]:
                     self._versions[name] = version
+            self._crossed.update(self._before_round if self._partial else ())
             self._is_sending, now = False, time.monotonic()
             pause = 0.0 if self._inotify else _PAUSE_FOR_EACH_SECOND_OF_WORK * (now - began)
             self._next_scan = now + max(_PAUSE, pause)
@@ -177,6 +211,7 @@ class FileSync(transfer.Peer):
         """Yield the packets for each change. What has gone is removed last, if it can be."""
         try:
             found, gone = self._scan(self._read_events(is_last))
+            self._notes.read()
         except Exception as error:  # The round must end, since a worker's end waits for it.
             yield packet("problem", f"{CODE}/The working folder", str(error))
             return
@@ -276,7 +311,7 @@ class FileSync(transfer.Peer):
 
     def _removals(self, gone: set[str]) -> Iterator[bytes]:
         for name in sorted(gone, reverse=True):
-            self._versions.pop(name, None)
+            self._before_round.setdefault(name, self._versions.pop(name, None))
             yield packet("remove", name)
 
     def _packets(self, name: str, facts: os.stat_result, is_last: bool) -> Iterator[bytes]:
@@ -328,6 +363,8 @@ class FileSync(transfer.Peer):
             return
         self._modified.discard(name)
         notes.forget(name)
+        self._before_round.setdefault(name, before)
+        (self._extended.discard if whole else self._extended.add)(name)
         tail = b"" if whole or not before else before.tail
 
         def pieces(first: int, last: int) -> Iterator[bytes]:
@@ -369,50 +406,190 @@ class FileSync(transfer.Peer):
         self._before_round.setdefault(name, self._versions.get(name))
         self._versions[name] = version
 
-    def _note_as_given(self, name: str) -> None:
-        facts = os.lstat(self._path(name))
-        version = _Version(stat.S_IFMT(facts.st_mode), signature(facts))
-        if version.kind == stat.S_IFREG:
-            with transfer.open_to_read(self._path(name)) as file:
-                hashed = _hash_of(file, facts.st_size)
-                tail = os.pread(file.fileno(), _TAIL_BYTES, max(0, facts.st_size - _TAIL_BYTES))
-            version = version._replace(size=facts.st_size, tail=tail, hashed=hashed, is_shared=True)
-        self._versions[name] = version
-
     def _path(self, name: str) -> str:
         return os.path.join(self._folder, name)
 
-    # The driver sends files only while none of the job's programs is running.
+    # From the driver.
 
     def _folder_for_partial(self, name: str) -> str:
+        self._crossed.clear()
         return self._folder
 
     def _store(self, operation: str, name: str, source: str) -> None:
-        path, kind = self._path(name), self._kind(name)
+        """Also carry out `left out`, `withhold`, `outdated` and `current`."""
         if operation == "left out":
-            os.makedirs(self._path(f"{_LEFT_OUT}/{name}"), exist_ok=True)
-            return
-        if kind == stat.S_IFDIR and operation != "folder":
-            shutil.rmtree(path)
-        elif kind not in (0, stat.S_IFDIR):
-            os.unlink(path)
-        self._versions.pop(name, None)
-        self._notes.read()
-        self._notes.forget(name)
-        self._notes.is_appended.pop(name, None)
-        if operation == "remove":
-            return
-        os.makedirs(path if operation == "folder" else os.path.dirname(path), exist_ok=True)
+            return os.makedirs(self._path(f"{_LEFT_OUT}/{name}"), exist_ok=True)
+        if operation == "current":
+            return discard(self._mark_of(name))
+        if operation == "withhold":
+            self._let_programs_ask()
+        is_crossed = (operation == "file" and name in self._crossed) or (
+            self._is_sending and name in self._before_round
+        )
+        if operation != "outdated" and not is_crossed and self._change(operation, name, source):
+            self._write(packet("stored", name))
+            discard(self._mark_of(name))
+        elif self._kind(name) != stat.S_IFDIR:
+            self._let_programs_ask()
+            os.makedirs(os.path.dirname(self._mark_of(name)), exist_ok=True)
+            os.close(os.open(self._mark_of(name), os.O_CREAT, 0o600))
+        return None
+
+    def _change(self, operation: str, name: str, source: str) -> bool:
+        """Replace or remove what is here, unless that would lose something."""
+        path, given = self._path(name), None
         if operation == "file":
             now = time.time_ns()  # Finer than the kernel's clock, so that files keep their order.
             os.utime(source, ns=(now, now))
-            os.rename(source, path)
-        elif operation == "link":
-            os.symlink(source, path)
-        self._note_as_given(name)
+            given = _version_of(source)
+        with self._notes.complete():
+            kind, before = self._kind(name), self._versions.get(name)
+            is_log = kind and (name in self._extended or self._notes.is_appended.get(name))
+            if is_log and given and self._extend(name, source, given):
+                return True
+            if is_log and operation == "withhold":  # The next append may come at any moment.
+                return False
+            if kind == stat.S_IFDIR and operation != "folder":
+                if any(changes.walk(path)):
+                    return False
+                shutil.rmtree(path)
+            elif kind != stat.S_IFDIR and (kind or before):
+                if not self._is_as_driver_had_it(name):
+                    return False
+                if not given:
+                    os.unlink(path)
+            if operation in ("file", "link", "folder"):
+                os.makedirs(path if operation == "folder" else os.path.dirname(path), exist_ok=True)
+            if operation == "link":
+                os.symlink(source, path)
+            if given and not _put(source, path, may_replace=bool(kind)):
+                return False
+            self._notes.forget(name)
+            if not self._notes.is_appended.get(name):  # A program tells of its appending only once.
+                self._notes.is_appended.pop(name, None)
+            self._versions.pop(name, None)
+            if given:
+                after = signature(os.lstat(path))
+                is_intact = after.content == given.signature[:3]
+                self._versions[name] = given._replace(signature=after) if is_intact else given
+            elif operation in ("link", "folder"):
+                self._versions[name] = _version_of(path)
+        return True
+
+    def _is_as_driver_had_it(self, name: str) -> bool:
+        """Whether a file or link has no change to send, and no program is about to make one."""
+        path, before = self._path(name), self._versions.get(name)
+        with contextlib.suppress(OSError):
+            if before and before.signature == signature(os.lstat(path)):
+                if before.kind != stat.S_IFREG:
+                    return True
+                with transfer.open_to_read(path) as file:
+                    is_same = before.size > _LARGEST_SENT_WHILE_OPEN or _begins_with(file, before)
+                    is_open = _has_writer(file, name in self._open)
+                return is_same and not is_open and name not in self._notes.rewritten
+        return False
+
+    def _extend(self, name: str, source: str, given: _Version) -> bool:
+        """Update a file in place, and keep whatever is appended to it meanwhile at its end."""
+        path, before = self._path(name), self._versions.get(name)
+        if not before or not before.hashed or name in self._notes.rewritten:
+            return False
+        if not before.size <= given.size <= _LARGEST_CHANGED_IN_PLACE:
+            return False
+        with open(source, "rb") as new, open(path, "r+b") as file, open(path, "ab", 0) as end:
+            facts, data = os.fstat(file.fileno()), new.read()
+            is_same = signature(facts) == before.signature
+            if not (is_same or self._is_extended(name, file, facts, before)):
+                return False
+            # Appending reserves the room. All that lies before that room is then ours to arrange.
+            if (written := end.write(data[before.size :])) < given.size - before.size:
+                end.truncate(end.tell() - written)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            unsent = os.pread(file.fileno(), end.tell() - written - before.size, before.size)
+            file.seek(0)
+            file.write(data + unsent)
+        after = signature(os.lstat(path))._replace(size=given.size)
+        self._versions[name] = given._replace(signature=after)
+        self._notes.appended_from.pop(name, None)
+        return True
+
+    # For programs that ask.
+
+    def _mark_of(self, name: str) -> str:
+        return self._path(f"{_WITHHELD}/{name}~")
+
+    def _let_programs_ask(self) -> None:
+        """Begin to read requests, and then make the folder that tells `open_hook` to ask."""
+
+        def read(pipe: IO[bytes]) -> None:
+            for line in pipe:
+                reply, depth, name = line.decode().split()
+                request = reply, os.fsdecode(bytes.fromhex(name)), int(depth)
+                self.send_changes(functools.partial(self._ask, *request))
+
+        if not self._is_withheld_from:
+            os.mkfifo(self._path(_WANTED), 0o600)
+            pipe = open(os.open(self._path(_WANTED), os.O_RDWR), "rb")  # noqa: SIM115
+            threading.Thread(target=read, args=[pipe], name="roving-wanted", daemon=True).start()
+            os.mkdir(self._path(_WITHHELD))
+            self._is_withheld_from = True
+
+    def _ask(self, reply: str, name: str, depth: int) -> None:
+        self._askers.append((reply, name))
+        self._write(packet("wants", name, depth))
+
+    def _hear(self, remark: str, arguments: list[Any]) -> None:
+        """Tell the first program that asked whether its file is now up to date."""
+        reply, name = self._askers.popleft()
+        if is_outdated := os.path.exists(mark := self._mark_of(name)):
+            with contextlib.suppress(OSError):
+                os.truncate(mark, 1)  # It is not worth asking again only to learn its size.
+        with contextlib.suppress(OSError):  # The program may have ended.
+            pipe = os.open(self._path(reply), os.O_WRONLY | os.O_NONBLOCK)
+            with open(pipe, "wb") as file:
+                file.write(b"-" if is_outdated else b"+")
 
     def _report(self, problems: list[str]) -> None:
         """Say nothing here: the driver is sent the failed names, and tells the user."""
+
+
+def _version_of(path: str) -> _Version:
+    """Describe what the driver has given."""
+    facts = os.lstat(path)
+    if not stat.S_ISREG(facts.st_mode):
+        return _Version(stat.S_IFMT(facts.st_mode), signature(facts))
+    with transfer.open_to_read(path) as file:
+        hashed = _hash_of(file, facts.st_size)
+        tail = os.pread(file.fileno(), _TAIL_BYTES, max(0, facts.st_size - _TAIL_BYTES))
+    return _Version(stat.S_IFREG, signature(facts), facts.st_size, tail, hashed, is_shared=True)
+
+
+def _put(source: str, path: str, may_replace: bool) -> bool:
+    """Rename a file, unless a program has just made one that must not be replaced."""
+    try:
+        if not may_replace:
+            os.link(source, path)
+            os.unlink(source)
+            return True
+    except FileExistsError:
+        return False
+    except OSError:  # The disk has no hard links.
+        pass
+    os.rename(source, path)
+    return True
+
+
+def _has_writer(file: IO[bytes], otherwise: bool) -> bool:
+    """Whether any program has the file open to write, in which case Linux refuses a lease."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would end this process.
+            try:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            except BlockingIOError:
+                return True
+            return False
+    return otherwise
 
 
 def _hash_of(file: IO[bytes], size: int) -> Any:

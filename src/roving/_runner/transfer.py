@@ -2,7 +2,8 @@
 
 Each packet is a line of JSON, `[operation, *arguments]`, and then data. A name is `code/PATH` in
 the working folder, or `run/PATH` in the run folder. A *round* is a series of operations that ends
-with `done`, which is answered once they have all been carried out.
+with `done`, which is answered once they have all been carried out. Three remarks belong to no
+round: a job says that it has `stored` a change or that it `wants` files, and is `answered`.
 """
 
 from __future__ import annotations
@@ -90,7 +91,7 @@ class Peer(abc.ABC):
 
     @abc.abstractmethod
     def _store(self, operation: str, name: str, source: str) -> None:
-        """Carry out `file`, `append`, `link`, `folder`, `left out` or `remove`.
+        """Carry out `file`, `append`, `link`, `folder` or `remove`, or one that only a job is sent.
 
         `source` is the gathered file, or a link's target.
         """
@@ -98,6 +99,9 @@ class Peer(abc.ABC):
     @abc.abstractmethod
     def _report(self, problems: list[str]) -> None:
         """Tell of what could not be stored, at the end of each round that this end receives."""
+
+    def _hear(self, remark: str, arguments: list[Any]) -> None:  # noqa: B027
+        """Act on a remark. An end that sends no files has no use for them."""
 
     def _send_round(self, packets: Iterator[bytes], then: Callable[[list[str]], object]) -> None:
         """Queue a round. `then` is given the names that the other end could not store."""
@@ -126,6 +130,8 @@ class Peer(abc.ABC):
         if operation == "credit":
             self._unanswered -= arguments[0]
             return self._send_more()
+        if operation in ("stored", "wants", "answered"):
+            return self._hear(operation, arguments)
         if operation == "finished":
             self._rounds.popleft()[1](arguments[0])
             return self._begin_next_round()

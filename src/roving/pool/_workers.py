@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from roving._core import loop
+from roving._core import flush, loop
 from roving._core.routing import here
 from roving._core.wire.frames import Frame, FrameReader, send_if_small
 from roving._core.wire.pickling import pack
@@ -402,7 +402,8 @@ class WorkerSet:
     def _start(self, external_group: WorkerGroup | None) -> None:
         worker, call_soon = WorkerState(external_group), self._call_soon
         endpoint = here.serve(
-            lambda stream, origin: call_soon(self._on_ready, worker, stream, origin)
+            lambda stream, origin: call_soon(self._on_ready, worker, stream, origin),
+            here.new_name(flush.TASKS),
         )
 
         def on_end() -> None:

@@ -26,6 +26,7 @@ from roving import _stdlib
 from roving._core import loop
 from roving._core.shared import memory, server
 from roving._core.shared.server import WAIT, Holder, Invocation, OperationError, SharedObject
+from roving._variables import BUNDLE
 
 if TYPE_CHECKING:
     import asyncio
@@ -59,11 +60,15 @@ _LAST_AT_EXIT = -100
 def semaphore_format() -> str:
     """What processes must agree on to share a semaphore, or "" if this one cannot share any.
 
-    macOS has none that can lie in shared memory, and musl crashes when Python closes one.
+    macOS has none that can lie in shared memory, and musl crashes when Python closes one. A job
+    that has its own copy of the folder shares none with others, even on their machine, since a
+    release must wait in the link for the files that were written under the lock.
     """
+    folder = os.environ.get(BUNDLE, "")
+    has_copy = folder and all(os.path.exists(f"{folder}/{name}") for name in ("code", "opened"))
     with contextlib.suppress(ValueError, OSError):
         if (library := os.confstr("CS_GNU_LIBC_VERSION")) and _stdlib.has_semaphores():
-            return f"{library} {ctypes.sizeof(ctypes.c_void_p)}"
+            return f"{library} {ctypes.sizeof(ctypes.c_void_p)} {folder if has_copy else ''}"
     return ""
 
 

@@ -1,41 +1,138 @@
-"""Notes whether a job's Python programs append to a file or write it anew.
+"""Notes how a job's Python programs write files, and fetches those that the job was not sent.
 
-The file itself cannot tell, and two jobs' appends must be joined where their rewrites must not.
-Each note is `SIZE PATH` and a zero byte: the size at which appending began, or -1 for a rewrite.
+A file cannot tell whether it was appended to, and two jobs' appends must be joined where their
+rewrites must not. Each note is `SIZE PATH` and a zero byte: the size at which appending began, or
+-1 for a rewrite.
 
 It also makes the folder of a new file, if the driver has that folder but it was not shipped. Made
 any sooner, the folder would pass for an empty one.
+
+Once the driver has withheld anything, a path that is missing or marked as outdated is asked for
+before it is used, and so are a folder's entries before it is listed.
 """
 
 from __future__ import annotations
 
+import _thread
+import fcntl
 import importlib
 import os
 import sys
 
 TYPE_CHECKING = False  # Importing `typing` would slow every Python that the job starts.
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 # The tasks of a Ray program have a bundle, though they are not Roving's and lack its variables.
 _FOLDER = os.environ.get("ROVING_PARCEL") or __file__.rpartition("/lib/roving/")[0]
 _BUNDLE = os.path.realpath(_FOLDER or os.devnull) + os.sep
 _NOTES, _LEFT_OUT = _BUNDLE + "opened", _BUNDLE + "left-out/"
+_WITHHELD, _WANTED = _BUNDLE + "withheld/", _BUNDLE + "wanted"
+_COPIES = _BUNDLE + "code/", _BUNDLE + "run/"
+_ALONE, _WITH_ENTRIES, _WHOLE_TREE = range(3)
+_DEPTHS = {
+    "open": _ALONE, "os.mkdir": _ALONE, "os.remove": _ALONE, "os.chdir": _ALONE, "stat": _ALONE,
+    "os.chmod": _ALONE, "os.utime": _ALONE, "os.truncate": _ALONE, "os.link": _ALONE,
+    "os.listdir": _WITH_ENTRIES, "os.scandir": _WITH_ENTRIES, "os.rmdir": _WITH_ENTRIES,
+    "os.rename": _WHOLE_TREE, "shutil.rmtree": _WHOLE_TREE,
+}  # fmt: skip
+_IMPORTERS = "importlib", "_frozen_importlib", "pkg", "roving._core", "roving._runner"
+"""These list folders only to find code."""
+_LARGEST_FETCHED_FOR_ITS_SIZE = 64 << 10
+_TRIES = 3
 _appending: set[str] = set()
+_this_thread, _access = _thread._local(), os.access
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     # This runs for every audited call, so it must be quick.
-    if event in {"open", "os.rename", "os.mkdir"}:
-        try:
-            if event == "os.mkdir":
-                _prepare(arguments[0])
-            elif event == "os.rename":
-                _note(_prepare(arguments[1]), os.O_WRONLY)
-            elif arguments[2] & (os.O_WRONLY | os.O_RDWR) and arguments[0] != _NOTES:
-                _note(_prepare(arguments[0]), arguments[2])
-        except Exception:  # It would be raised from the program's own call.
-            pass
+    if event not in _DEPTHS or getattr(_this_thread, "is_in_hook", False):
+        return
+    _this_thread.is_in_hook, is_outdated = True, False
+    try:
+        if _access(_WITHHELD, os.F_OK):
+            is_outdated = not _fetch_for(event, arguments)
+        if event == "os.mkdir":
+            _prepare(arguments[0])
+        elif event == "os.rename":
+            _note(_prepare(arguments[1]), os.O_WRONLY)
+        elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and not is_outdated:
+            _note(_prepare(arguments[0]), arguments[2])
+    except Exception:  # It would be raised from the program's own call.
+        pass
+    finally:
+        _this_thread.is_in_hook = False
+    if is_outdated:  # A program may take an OSError to mean that there is no such file.
+        raise RuntimeError(
+            f"{arguments[0]} has changed on the driver, and this job's copy cannot be updated. If "
+            "the file is ignored, name it in the setting `include`. If this job has it open for "
+            "writing, close it first."
+        )
+
+
+class _Fetching:
+    """Stands in for a function that looks at a path, since Python does not audit those."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__, self.__name__, self.__module__ = function, function.__name__, "os"
+
+    def __call__(self, path: Any, *arguments: Any, **options: Any) -> Any:
+        if _access(_WITHHELD, os.F_OK):
+            _hook("stat", (path,))
+        return self.__wrapped__(path, *arguments, **options)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def _fetch_for(event: str, arguments: tuple[Any, ...]) -> bool:
+    """Fetch what a call is about to use, and say whether it may go ahead."""
+    given, flags = arguments[0], arguments[2] if event == "open" else 0
+    if isinstance(given, int):
+        return True
+    path = os.fsdecode("." if given is None else given)
+    if event == "os.rename":
+        _fetch(os.path.dirname(os.fsdecode(arguments[1])), _ALONE, False)
+    elif flags & os.O_TRUNC and not flags & os.O_EXCL:
+        return _fetch(os.path.dirname(path), _ALONE, False)
+    elif event == "os.listdir" and sys._getframe(2).f_globals["__name__"].startswith(_IMPORTERS):
+        return True
+    needs_content = event != "stat" and flags & (os.O_APPEND | os.O_RDWR) != os.O_APPEND
+    return _fetch(path, _DEPTHS[event], needs_content) or not needs_content
+
+
+def _fetch(given: str, depth: int, needs_content: bool) -> bool:
+    """Ask for a path if need be, and say whether the copy here is up to date."""
+    for _ in range(_TRIES):
+        path = os.path.realpath(given)
+        if not f"{path}/".startswith(_COPIES) or path.endswith(".py") or "__pycache__" in path:
+            return True
+        name = path[len(_BUNDLE) :]
+        if os.path.exists(path) and not (depth and os.path.isdir(path)):
+            if not os.path.exists(mark := f"{_WITHHELD}{name}~"):
+                return True
+            # A long log is not fetched again for each line.
+            is_long = os.path.getsize(path) > _LARGEST_FETCHED_FOR_ITS_SIZE
+            if not needs_content and (is_long or os.path.getsize(mark)):
+                return True
+        is_current = _ask(name, depth) or not os.path.exists(path)
+        if is_current and path == os.path.realpath(given):  # What came may have been a link.
+            return True
+    return False
+
+
+def _ask(name: str, depth: int) -> bool:
+    reply = f"reply-{os.urandom(8).hex()}"
+    os.mkfifo(_BUNDLE + reply, 0o600)
+    try:
+        with open(_BUNDLE + reply, "r+b", 0) as answers:
+            with open(os.open(_WANTED, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as requests:
+                os.set_blocking(requests.fileno(), True)
+                requests.write(f"{reply} {depth} {os.fsencode(name).hex()}\n".encode())
+            return answers.read(1) == b"+"
+    finally:
+        os.unlink(_BUNDLE + reply)
 
 
 def _prepare(given: Any) -> str:
@@ -50,7 +147,7 @@ def _prepare(given: Any) -> str:
 
 
 def _note(path: str, flags: int) -> None:
-    if not path:
+    if not path or (flags & os.O_EXCL and os.path.lexists(path)):
         return
     if flags & os.O_TRUNC or not flags & os.O_APPEND:
         _appending.discard(path)
@@ -63,6 +160,8 @@ def _note(path: str, flags: int) -> None:
     notes = os.open(_NOTES, os.O_WRONLY | os.O_APPEND)
     try:
         os.write(notes, b"%d %s\0" % (size, os.fsencode(path[len(_BUNDLE) :])))
+        fcntl.flock(notes, fcntl.LOCK_SH)  # Wait if the file is just being replaced.
+        fcntl.flock(notes, fcntl.LOCK_UN)  # Closing would not do, if another thread has forked.
     finally:
         os.close(notes)
 
@@ -70,6 +169,11 @@ def _note(path: str, flags: int) -> None:
 def _start() -> None:
     if hasattr(sys, "addaudithook"):  # A program may start an older Python.
         sys.addaudithook(_hook)
+        for function in (os.stat, os.lstat, os.access):
+            setattr(os, function.__name__, fetching := _Fetching(function))
+            for name, able in vars(os).items():
+                if name.startswith("supports_") and isinstance(able, set) and function in able:
+                    able.add(fetching)
     # This file hides the site's own, if there is one.
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]

@@ -27,7 +27,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from roving._errors import RovingError, UsageError, unknown
-from roving._messages import notice
+from roving._messages import notice, notice_logger
 from roving._runner import disk, paths
 from roving._runs.checkpoints import Checkpoint, Damaged, newest_good
 from roving._runs.checkpoints import paths as checkpoint_paths
@@ -186,3 +186,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _refusal(path: Path, error: OSError, advice: str) -> str:
     return f"Could not write {path}: {error.strerror or error}. {advice}"
+
+
+# The loggers of this module and of trainings, which are built on it.
+notice_logger(__name__)
+notice_logger("roving.rl")

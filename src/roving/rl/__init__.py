@@ -7,7 +7,7 @@ Workers step their environments as a `BatchEnv`. `maximize` runs evolution on an
 
 from typing import TYPE_CHECKING, Any
 
-from roving import _lazy, _messages, _old_names
+from roving import _lazy, _old_names
 from roving.rl._extra import needs_rl_extra
 
 if TYPE_CHECKING:
@@ -116,8 +116,6 @@ _get, __dir__ = _lazy.attributes(
 
 # Unpickling imports this package before it looks for a module in it.
 _old_names.install()
-
-_messages.notice_logger(__name__)
 
 # A type checker that saw this function would accept any misspelt name.
 if not TYPE_CHECKING:

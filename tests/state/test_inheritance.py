@@ -704,6 +704,8 @@ def test_notices_reach_the_terminal_once_though_the_log_is_a_file(scripts, tmp_p
         if __name__ == "__main__":
             with roving.Pool(1) as pool:
                 pool.apply(work)
+            logging.getLogger("roving.rl").warning("From a collector.")
     """
     for said in scripts.run(source).stderr, (tmp_path / "run.log").read_text():
         assert said.count("A pool's worker") == said.count("From a worker.") == 1
+        assert said.count("From a collector.") == 1

@@ -18,11 +18,14 @@ from roving._core.state import project
 from roving._core.wire import frames, pickling
 from roving._core.wire.by_value import SCALARS, Reduced
 from roving._core.wire.frames import FrameReader
+from roving._messages import notice_logger
 
 _SERVICE = "log records"
 
 _handlers: dict[int, logging.Handler] = {}
 """The handlers that workers were sent, by id. They are kept even if the parent removes them."""
+
+notice_logger("roving.rl")  # A `Collector` or `VectorEnv` has workers, but need not have a run.
 
 
 def loggers() -> dict[str, logging.Logger]:

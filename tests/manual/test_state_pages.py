@@ -133,3 +133,26 @@ def test_an_output_folder_outside_the_project_is_not_shipped_for_it(
     done = scripts.run(source, status=1)
     assert done.stdout.strip() == str(scripts.folder)
     assert f"With hydra.job.chdir=true the working folder is {outside}" in done.stderr
+
+
+@pytest.mark.parametrize("is_multirun", [False, True])
+def test_each_line_of_a_multirun_names_its_point(scripts, is_multirun):
+    source = f"""
+        import sys, hydra, roving
+        def work(lr): roving.log(lr=lr)
+        @hydra.main(version_base=None)
+        def main(cfg):
+            work(cfg.lr)
+            with roving.Pool(1) as pool:
+                pool.apply(work, (cfg.lr,))
+        if __name__ == "__main__":
+            sys.argv += {["--multirun", "+lr=1,2"] if is_multirun else ["+lr=1"]}
+            main()
+    """
+    scripts.run(source)
+    (path,) = scripts.folder.rglob("metrics.jsonl")
+    points = [
+        {"hydra_job": lr - 1, "hydra_overrides": f"+lr={lr}", "lr": lr} for lr in (1, 1, 2, 2)
+    ]
+    rows = [*map(json.loads, path.read_text().splitlines())]
+    assert rows == (points if is_multirun else [{"lr": 1}] * 2)

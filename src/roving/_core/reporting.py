@@ -73,7 +73,8 @@ def adopt_run_dir(folder: str) -> None:
 def log(**metrics: object) -> None:
     """Add a line to the run's `metrics.jsonl`, from the driver or any worker.
 
-    In a training's callback, the line goes to that training's metrics.
+    In a training's callback, the line goes to that training's metrics. Under Hydra's
+    `--multirun`, it also has its point's `hydra_job` and `hydra_overrides`.
 
     Args:
         **metrics: Numbers, text, None, or lists, dictionaries and arrays of them. NaN and the
@@ -95,12 +96,26 @@ def log(**metrics: object) -> None:
         launched = os.environ.get(RUN_DIR)
         if not launched or Path(launched).resolve() == folder.resolve():
             return None
-    line = json.dumps(row).encode() + b"\n"
+    line = json.dumps(_point_of_multirun() | row).encode() + b"\n"
     if not job_of(here.address):
         return append_metrics(bytearray(line))
     from roving._core.shared import metrics as remote  # Few workers log, and all would pay for it.
 
     return remote.send(here.address.partition("/j")[0], line)
+
+
+def _point_of_multirun() -> dict[str, object]:
+    """Return what tells apart the points of Hydra's `--multirun`, which share a run."""
+    hydra = sys.modules.get("hydra.core.hydra_config")
+    if not (hydra and hydra.HydraConfig.initialized()):
+        return {}
+    config = hydra.HydraConfig.get()
+    if (number := getattr(config.job, "num", None)) is None:
+        return {}
+    overrides = sys.modules["omegaconf"].OmegaConf.to_container(
+        config.overrides.task, resolve=False
+    )
+    return {"hydra_job": number, "hydra_overrides": " ".join(overrides)}
 
 
 @contextlib.contextmanager

@@ -323,3 +323,34 @@ def test_an_inference_only_policy_acts_in_batches_as_it_does_alone(architecture)
             expected = alone[each.episode_id].act(each.observation)
             assert reply["action"] == pytest.approx(expected, abs=1e-5)
     assert (service.metrics()["actions"], service.metrics()["batches"]) == (8, 4)
+
+
+def moments_after(desk, *batches):
+    """The learner's statistics of observations, after a client has sent these batches of 8."""
+    algorithm = desk.clients.algorithm
+    algorithm.learn = lambda state, rollout: (state, {})
+    state = algorithm.initial_state()
+    for batch in batches:
+        desk("start_episode")
+        for seen in batch:
+            desk("get_action", observation=[seen])
+        desk("end_episode")
+        state, _ = algorithm.learn_batch(state, desk.clients.take())
+    return state.observations.normaliser(0.01)
+
+
+@pytest.mark.parametrize(
+    ("sent", "counted"),
+    [
+        ([[1, 2, 1e9, 3, 1, -1e6, 2, 3]], [1, 2, 3, 3, 1, 1, 2, 3]),
+        ([[0, 1] * 4, [1] * 7 + [1e9]], [0, 1] * 4 + [1] * 8),
+        ([[1, 2] * 3 + [1, 90]], None),
+        ([[0] * 7 + [1e6]], None),
+        ([[0, 1] * 4, [1e6] * 8], None),
+    ],
+    ids=["wild", "wild among constants", "large", "rare", "moved"],
+)
+def test_only_a_wild_observation_is_kept_out_of_the_normaliser(desk, sent, counted):
+    mean, scale = moments_after(desk, *sent)
+    counted = counted or sent
+    assert (mean[0], 1 / scale[0]) == pytest.approx((np.mean(counted), np.std(counted)))

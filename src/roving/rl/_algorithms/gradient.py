@@ -35,7 +35,7 @@ from roving.rl._math.randomness import Stream, generator
 from roving.rl._policy.flat import packed
 from roving.rl._policy.layers import Architecture, Convolution, Weights
 from roving.rl._policy.model import LOG_STD, VALUE, Model
-from roving.rl._policy.normalising import moments_of, normaliser
+from roving.rl._policy.normalising import moments_of, normaliser, tame_moments_of
 from roving.rl._policy.own_network import OwnNetwork
 from roving.rl._policy.policy import Policy
 from roving.rl._policy_files import latest_in
@@ -126,6 +126,8 @@ class GradientAlgorithm(ActorLearner[S, LearnerState]):
     structural: ClassVar[tuple[str, ...]] = (*Algorithm.structural, "cnn", "network")
 
     _latest: Parameters | None = None
+    _has_clients = False
+    """Whether the steps come from a server's clients, any one of which may send a wild number."""
 
     # What an algorithm defines.
 
@@ -295,8 +297,12 @@ class GradientAlgorithm(ActorLearner[S, LearnerState]):
         """Count a rollout's steps after the update, which must normalise as the actors did."""
         observations, valid = state.observations, rollout.steps.valid
         if self.tracks_observations and valid.any():
-            rows = rollout.steps.observations[:-1][valid]
-            observations = observations.merge(moments_of(self.environment.observations, rows))
+            space, rows = self.environment.observations, rollout.steps.observations[:-1][valid]
+            # With no clip, only the statistics keep such a number small for the network.
+            if self._has_clients and self.settings.observation_clip:
+                observations = observations.merge(tame_moments_of(space, rows, observations))
+            else:
+                observations = observations.merge(moments_of(space, rows))
         steps = state.steps + int(valid.sum())
         return state._replace(observations=observations, steps=steps, version=state.version + 1)
 

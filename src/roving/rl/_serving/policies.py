@@ -82,6 +82,7 @@ class Clients:
         """`on_ready` is called when there is first a policy to act with."""
         algorithm = config.build()
         assert isinstance(algorithm, GradientAlgorithm)
+        algorithm._has_clients = True
         self.algorithm, self._rollouts = algorithm, algorithm.rollouts
         self._seed, self._on_ready, self._check_stop = config.seed, on_ready, check_stop
         self._space = algorithm.architecture.actions

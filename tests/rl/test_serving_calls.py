@@ -354,3 +354,28 @@ def test_only_a_wild_observation_is_kept_out_of_the_normaliser(desk, sent, count
     mean, scale = moments_after(desk, *sent)
     counted = counted or sent
     assert (mean[0], 1 / scale[0]) == pytest.approx((np.mean(counted), np.std(counted)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ppo", "impala", "appo"])
+def test_logged_actions_train_the_values_and_not_the_policy(tmp_path, name):
+    desk = Desk(tmp_path, name, batch_steps=8, hidden=(), normalize_advantages=False)
+    algorithm = desk.clients.algorithm
+    state = algorithm.initial_state()
+
+    def change_after(logged):
+        """Eight episodes of one step, of which so many are logged."""
+        for index in range(8):
+            desk("start_episode")
+            if index < logged:
+                desk("log_action", observation=[index], action=1)
+            else:
+                desk("get_action", observation=[index])
+            desk("end_episode", reward=index + 1)
+        after, _ = algorithm.learn_batch(state, desk.clients.take())
+        change = np.asarray(after.train_state.parameters - state.train_state.parameters)
+        of_policy, of_values = np.split(change, [algorithm.architecture.parameter_count])
+        return of_policy.any(), of_values.any()
+
+    assert change_after(logged=8) == (False, True)
+    assert change_after(logged=7) == (True, True)

@@ -11,9 +11,9 @@ from roving.rl._algorithms.gradient import LearnerState
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
 from roving.rl._algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
 from roving.rl._algorithms.presets import atari_preset, game_presets, locomotion_presets
-from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec
+from roving.rl._collect.rollout import LOGGED, Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
-from roving.rl._math.arrays import Array, jax
+from roving.rl._math.arrays import Array, jax, jnp
 from roving.rl._math.returns import vtrace
 from roving.rl._policy.layers import Weights
 from roving.rl._settings import Batch, Count, NotNegative, Positive
@@ -75,6 +75,8 @@ class VTraceAlgorithm(PolicyGradient[S]):
         self, inputs: UpdateInputs, steps: RolloutArrays, values: Array, log_probs: Array
     ) -> tuple[Array, Array]:
         values, log_ratios = jax.lax.stop_gradient((values, log_probs - steps.log_probs))
+        if inputs.logged is not None:  # The client's choices are a part of the environment.
+            log_ratios = jnp.where(inputs.logged, 0, log_ratios)
         return vtrace(
             self.scaled_rewards(steps.rewards, inputs),
             values,
@@ -94,7 +96,7 @@ class Impala(VTraceAlgorithm[ImpalaSettings]):
     presets = PRESETS
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
-        inputs = self.update_inputs(state)
+        inputs = self.update_inputs(state)._replace(logged=rollout.extras.get(LOGGED))
         train_state, metrics = self.jitted_update(state.train_state, inputs, rollout.steps)
         metrics["learning_rate"] = inputs.learning_rate
         return state._replace(train_state=train_state), metrics
@@ -102,17 +104,18 @@ class Impala(VTraceAlgorithm[ImpalaSettings]):
     def update(
         self, train_state: TrainState, inputs: UpdateInputs, steps: RolloutArrays
     ) -> tuple[TrainState, Metrics]:
-        settings, model = self.settings, self.jax_model
+        settings, model, own = self.settings, self.jax_model, inputs.own(steps.valid)
 
         def loss(weights: Weights) -> tuple[Array, Metrics]:
             outputs, values = model.unroll(weights, inputs, Sequences.of(steps))
             log_probs = model.log_probs(weights, outputs[:-1], steps.actions)
             advantages, targets = self.advantages_and_targets(inputs, steps, values, log_probs)
             if settings.normalize_advantages:
-                advantages = losses.standardised(advantages, steps.valid)
+                advantages = losses.standardised(advantages, own)
             observations = steps.observations[:-1]
             grid = Rows(observations, steps.actions, outputs[:-1], values[:-1], steps.valid)
-            own = losses.policy_gradient(log_probs, advantages)
-            return self.total_loss(weights, inputs, grid, own, targets, log_probs - steps.log_probs)
+            policy_losses = losses.policy_gradient(log_probs, advantages)
+            log_ratios = log_probs - steps.log_probs
+            return self.total_loss(weights, inputs, grid, policy_losses, targets, log_ratios, own)
 
         return model.gradient_step(train_state, inputs, loss)

@@ -53,6 +53,12 @@ class UpdateInputs(NamedTuple):
     """The present values of the settings that a schedule or the callback has changed."""
     steps: Array | None = None
     """The steps so far, as a float, if there is an extra loss to tell."""
+    logged: Array | None = None
+    """(T, N): in a server, whether the client chose the step's action, and not the policy."""
+
+    def own(self, valid: Array) -> Array:
+        """Mark the steps whose actions the policy chose. Only they estimate its gradient."""
+        return valid if self.logged is None else valid & ~self.logged
 
 
 class Sequences(NamedTuple):

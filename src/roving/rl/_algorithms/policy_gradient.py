@@ -127,15 +127,19 @@ class PolicyGradient(GradientAlgorithm[S]):
         policy_losses: Array,
         targets: Array,
         log_ratios: Array,
+        own: Array,
     ) -> tuple[Array, Metrics]:
-        """Add the other terms, and the user's, to the policy's loss. All have shape (T, N, ...)."""
+        """Add the other terms, and the user's, to the policy's loss. All have shape (T, N, ...).
+
+        The values learn from every valid step, and the policy only from those that are its `own`.
+        """
+        value_losses = losses.squared_error(grid.values, targets)
         means = losses.means(
-            grid.valid,
+            own,
             policy_loss=policy_losses,
-            value_loss=losses.squared_error(grid.values, targets),
             entropy=self.jax_model.entropies(weights, grid.outputs),
             kl_divergence=losses.divergence(log_ratios),
-        )
+        ) | losses.means(grid.valid, value_loss=value_losses)
         loss = losses.total(means, self.settings.value_weight, self.settings.entropy_weight)
         rows = Rows(*(x.reshape(-1, *x.shape[2:]) for x in grid if x is not None))
         return self.with_extra_loss(loss, means, weights, inputs, rows)

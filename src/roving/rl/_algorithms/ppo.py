@@ -17,7 +17,7 @@ from roving.rl._algorithms.gradient import LearnerState, constrain
 from roving.rl._algorithms.jax_model import Metrics, Sequences, TrainState, UpdateInputs
 from roving.rl._algorithms.policy_gradient import PolicyGradient, PolicyGradientSettings
 from roving.rl._algorithms.presets import atari_preset, game_presets, locomotion_presets
-from roving.rl._collect.rollout import Rollout, RolloutArrays, RolloutSpec
+from roving.rl._collect.rollout import LOGGED, Rollout, RolloutArrays, RolloutSpec
 from roving.rl._math import losses
 from roving.rl._math.arrays import Array, jax, jnp
 from roving.rl._math.randomness import Stream, generator
@@ -105,6 +105,8 @@ class _Samples(NamedTuple):
     advantages: Array
     targets: Array
     valid: Array
+    own: Array | None
+    """The steps whose actions the policy chose, if some valid ones may not be."""
 
 
 class ClippedEpochs(PolicyGradient[Any]):
@@ -113,7 +115,8 @@ class ClippedEpochs(PolicyGradient[Any]):
     adjustable = (*PolicyGradient.adjustable, "clip", "target_kl")
 
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
-        inputs, steps = self.update_inputs(state), rollout.steps
+        inputs = self.update_inputs(state)._replace(logged=rollout.extras.get(LOGGED))
+        steps = rollout.steps
         minibatches = self.shuffle(state.version, *steps.valid.shape)
         train_state, metrics = self.jitted_update(state.train_state, inputs, steps, minibatches)
         metrics["learning_rate"] = inputs.learning_rate
@@ -148,8 +151,9 @@ class ClippedEpochs(PolicyGradient[Any]):
             log_probs = model.log_probs(weights, outputs[:-1], steps.actions)
         advantages, targets = self.advantages_and_targets(inputs, steps, values, log_probs)
         if self.settings.normalize_advantages:
-            advantages = losses.standardised(advantages, steps.valid)
-        rest = steps.actions, log_probs, advantages, targets, steps.valid
+            advantages = losses.standardised(advantages, inputs.own(steps.valid))
+        own = None if inputs.logged is None else inputs.own(steps.valid)
+        rest = steps.actions, log_probs, advantages, targets, steps.valid, own
         if self.settings.lstm:
             return _Samples(sequences.but_last(), *rest)
         # Each step becomes a column of its own.
@@ -161,9 +165,10 @@ class ClippedEpochs(PolicyGradient[Any]):
     ) -> tuple[Array, Metrics]:
         outputs, values = self.jax_model.unroll(weights, inputs, samples.sequences)
         log_ratios = self.jax_model.log_probs(weights, outputs, samples.actions) - samples.log_probs
-        own = losses.clipped_surrogate(log_ratios, samples.advantages, self.settings.clip)
+        surrogate = losses.clipped_surrogate(log_ratios, samples.advantages, self.settings.clip)
         grid = Rows(samples.sequences.observations, samples.actions, outputs, values, samples.valid)
-        return self.total_loss(weights, inputs, grid, own, samples.targets, log_ratios)
+        own = samples.valid if samples.own is None else samples.own
+        return self.total_loss(weights, inputs, grid, surrogate, samples.targets, log_ratios, own)
 
     def resolve_settings(self, given: Given) -> Any:
         """Make `minibatch_size` the nearest divisor of the batch."""

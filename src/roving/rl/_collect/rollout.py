@@ -24,6 +24,9 @@ from roving.rl._math.arrays import Array, Vector
 from roving.rl._policy import distributions
 from roving.rl._policy.spaces import Actions
 
+LOGGED = "logged"
+"""The key in a server's `Rollout.extras` that marks the steps whose actions the client chose."""
+
 
 class RolloutArrays(NamedTuple):
     """The grid of a rollout, as the arrays that an update takes."""
@@ -56,7 +59,7 @@ class Rollout(NamedTuple):
     truncated: Array | None = None
     """(T, N): whether the step was the last of a truncated episode. Actors always give it."""
     extras: Mapping[str, Array] = {}
-    """(T, N, ...): whatever else a policy of the user's own said of each step."""
+    """(T, N, ...): whatever else a policy of the user's own said of each step, or `LOGGED`."""
     continues: Array | None = None
     """(N,): whether the column goes on from its actor's last rollout, if there is one agent."""
     by_policy: Mapping[str, "Rollout"] = {}

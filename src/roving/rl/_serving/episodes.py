@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roving.rl._collect.evaluator import Episode
-from roving.rl._collect.rollout import ReturnAccumulator, Rollout, RolloutArrays
+from roving.rl._collect.rollout import LOGGED, ReturnAccumulator, Rollout, RolloutArrays
 from roving.rl._math.arrays import Array
 from roving.rl._serving.requests import LARGEST, invalid
 
@@ -28,6 +28,7 @@ class PendingStep(NamedTuple):
     action: Array
     log_prob: float
     version: int
+    is_logged: bool = False
 
 
 class Step(NamedTuple):
@@ -120,12 +121,12 @@ def _pack(pieces: list[_Piece], shape: tuple[int, int], episodes: list[Episode])
     observations = np.zeros((rows + 1, columns, like.observation.size), like.observation.dtype)
     actions = np.zeros((*shape, like.action.size), np.float32)
     log_probs, rewards, discounted, versions = np.zeros((4, *shape), np.float32)
-    terminated, valid = np.zeros((2, *shape), bool)
+    terminated, valid, logged = np.zeros((3, *shape), bool)
     for row, column, steps in pieces:
         end = row + len(steps)
         span = slice(row, end), column
         taken, rewards[span], discounted[span], outcomes = zip(*steps, strict=True)
-        observations[span], actions[span], log_probs[span], versions[span] = zip(
+        observations[span], actions[span], log_probs[span], versions[span], logged[span] = zip(
             *taken, strict=True
         )
         valid[span] = True
@@ -135,7 +136,8 @@ def _pack(pieces: list[_Piece], shape: tuple[int, int], episodes: list[Episode])
             observations[end, column] = outcomes[-1]
     no_state = np.zeros((1, columns, 0), np.float32)
     grid = RolloutArrays(observations, actions, log_probs, rewards, terminated, valid, no_state)
-    return Rollout(grid, discounted, float(versions[valid].mean(dtype=np.float64)), episodes)
+    version = float(versions[valid].mean(dtype=np.float64))
+    return Rollout(grid, discounted, version, episodes, extras={LOGGED: logged})
 
 
 @dataclass(slots=True)

@@ -152,11 +152,11 @@ class Clients:
         for index, action in enumerate(logged):
             if action is not None:
                 actions[index] = action
-        log_probs = behaviour.log_probs(outputs, actions).tolist()
+        log_probs, version = behaviour.log_probs(outputs, actions).tolist(), behaviour.version
         return [
-            ActionResponse(reply, PendingStep(observation, action, log_prob, behaviour.version))
-            for reply, observation, action, log_prob in zip(
-                replies, observations, actions, log_probs, strict=True
+            ActionResponse(reply, PendingStep(seen, action, log_prob, version, given is not None))
+            for reply, seen, action, log_prob, given in zip(
+                replies, observations, actions, log_probs, logged, strict=True
             )
         ]
 

@@ -240,3 +240,31 @@ def test_a_callback_changes_settings_and_environments_and_a_resume_keeps_both(
 
     with pytest.raises(UsageError, match=f"{rate} was .*half#.* and is now .*<lambda>#"):
         rl.train(algorithm, Levels, steps=64, **options | {rate: lambda steps: 0.1})
+
+
+@pytest.mark.slow
+def test_an_extra_loss_sees_what_a_callback_changes(tmp_path):
+    held, compiled = {"weight": 1.0, "table": np.ones(3)}, []
+
+    def callback(metrics, controls):
+        compiled.append(controls._algorithm.jitted_update)
+        if metrics["iteration"] == 2:
+            held["weight"] = 2.0
+        if metrics["iteration"] == 3:
+            held["table"][0] = 5
+
+    def extra_loss(batch):
+        return held["weight"] * (held["table"] + 0 * batch.steps).sum()
+
+    settings = {"hidden": (), "workers": 1, "report_episodes": 1, **TINY["ppo"]}
+    result = rl.train(
+        "ppo",
+        "CartPole-v1",
+        steps=64,
+        out=tmp_path,
+        callback=callback,
+        extra_loss=extra_loss,
+        **settings,
+    )
+    assert [row["extra_loss"] for row in result.metrics] == [3, 3, 6, 14]
+    assert compiled[0] is compiled[1]

@@ -1,6 +1,9 @@
 """`rl.LossBatch`, which is what the user's `extra_loss` is given, and adding that to a loss."""
 
+import re
+import zlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +11,7 @@ import numpy as np
 from roving import UsageError
 from roving.rl._algorithms.jax_model import JaxModel, Metrics, UpdateInputs
 from roving.rl._math import losses
-from roving.rl._math.arrays import Array, jnp
+from roving.rl._math.arrays import Array, jax, jnp
 from roving.rl._policy.flat import unpacked
 from roving.rl._policy.layers import Weights
 from roving.rl._policy.model import LOG_STD, Model
@@ -19,7 +22,7 @@ class LossBatch:
     """The samples of one gradient step, and the model that is learning from them.
 
     `extra_loss` takes one, and returns a scalar, or a scalar and a dict of scalars to report. JAX
-    traces it once, so it must compute with `jax.numpy`. Gradients flow through `weights`,
+    traces it, so it must compute with `jax.numpy`. Gradients flow through `weights`,
     `outputs`, `values` and the methods.
 
     Attributes:
@@ -152,6 +155,30 @@ def added(
     # The prefix keeps the user's names apart from the run's own.
     reported = {"extra_loss": term, **{f"extra_{name}": v for name, v in own.items()}}
     return loss + term, metrics | {k: jnp.asarray(v, jnp.float32) for k, v in reported.items()}
+
+
+def with_copies(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` in a trace, with copies of the NumPy arrays that it holds.
+
+    While a trace has JAX's own float32 copy of an array, later traces miss any edit to the array.
+    """
+    traced, shapes = jax.make_jaxpr(partial(function), return_shape=True)(*arguments)
+    held = [each if isinstance(each, jax.Array) else np.array(each) for each in traced.consts]
+    results = jax.core.eval_jaxpr(traced.jaxpr, held, *jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def traced_form(function: Callable[..., Any], shapes: Any) -> tuple[str, list[int]]:
+    """What JAX makes of `function` now: its operations, and checksums of the arrays it holds."""
+    # A new function each time, since JAX remembers the trace of one that it has seen.
+    traced = jax.make_jaxpr(partial(function))(*shapes)
+    without_addresses = re.sub(r"0x[0-9a-f]+", "", str(traced))
+    return without_addresses, [_checksum(array) for array in traced.consts]
+
+
+def _checksum(array: Array) -> int:
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return zlib.crc32(np.asarray(jax.random.key_data(array) if is_key else array).tobytes())
 
 
 def _fixed(policy: Policy) -> tuple[JaxModel, Weights]:

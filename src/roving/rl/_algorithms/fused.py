@@ -194,6 +194,9 @@ class FusedPpo(Ppo):
 
         return jit(iteration, rows=self._dense_rows)
 
+    def _forget_compiled(self) -> None:
+        vars(self).pop("_iteration", None)
+
     def _batch(
         self, params: Any, carried: _Carried, each: tuple[UpdateInputs, Array, Array]
     ) -> tuple[_Carried, _Report]:

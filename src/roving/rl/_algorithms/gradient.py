@@ -11,9 +11,10 @@ can refuse a wrong one.
 import copy
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -201,7 +202,8 @@ class GradientAlgorithm(ActorLearner[S, LearnerState]):
     @cached_property
     def jitted_update(self) -> Any:
         """`update`, compiled."""
-        return jit(self.pure_update, rows=self._dense_rows, parameters=self.model.size)
+        # The partial is new to JAX, which would otherwise use an earlier trace of the method.
+        return jit(partial(self.pure_update), rows=self._dense_rows, parameters=self.model.size)
 
     @property
     def _dense_rows(self) -> int:
@@ -215,6 +217,7 @@ class GradientAlgorithm(ActorLearner[S, LearnerState]):
         `update` reads them from `self.settings` like the others, and yet is compiled only once.
         """
         traced = copy.copy(self)
+        traced._loss_forms = self._loss_forms
         for each in (*arguments, *keywords.values()):
             if isinstance(each, UpdateInputs):
                 traced.settings = structs.replace(self.settings, **each.varying)
@@ -235,8 +238,31 @@ class GradientAlgorithm(ActorLearner[S, LearnerState]):
             # A penalty on all weights must not move the frozen ones.
             names = [key for key in weights if key.removeprefix(f"{VALUE}.") in own.frozen]
             weights = {**weights, **{key: jax.lax.stop_gradient(weights[key]) for key in names}}
-        batch = extra_loss.LossBatch(self.jax_model, weights, inputs, rows, self.outputs_of)
-        return extra_loss.added(function.call, batch, loss, metrics)
+
+        def added(loss: Array, metrics: Metrics, *parts: Any) -> tuple[Array, Metrics]:
+            weights, inputs, rows = parts
+            batch = extra_loss.LossBatch(self.jax_model, weights, inputs, rows, self.outputs_of)
+            return extra_loss.added(function.call, batch, loss, metrics)
+
+        shapes = jax.eval_shape(lambda: (loss, {}, weights, inputs, rows))
+        self._loss_forms[:] = [partial(extra_loss.traced_form, added, shapes)]
+        total, reported = extra_loss.with_copies(added, loss, metrics, weights, inputs, rows)
+        return total, reported
+
+    @cached_property
+    def _loss_forms(self) -> list[Callable[[], object]]:
+        """A function that traces `extra_loss` again, once an update has traced it."""
+        return []
+
+    @contextmanager
+    def following_variables(self) -> Iterator[None]:
+        before = [form() for form in self._loss_forms]
+        yield
+        if before != [form() for form in self._loss_forms]:
+            self._forget_compiled()
+
+    def _forget_compiled(self) -> None:
+        vars(self).pop("jitted_update", None)
 
     def outputs_of(self, weights: Weights, inputs: UpdateInputs, observations: Array) -> Array:
         """The outputs for rows of raw observations, in the form that `extra_loss` is given."""

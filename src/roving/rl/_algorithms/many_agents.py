@@ -6,6 +6,7 @@ and checkpoints together.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -131,6 +132,13 @@ class ManyAgents(ActorLearner[Any, AgentsState]):
         super().adjust(steps)
         for learner in self.learners.values():
             learner.changed = self.changed
+
+    @contextmanager
+    def following_variables(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for learner in self.learners.values():
+                stack.enter_context(learner.following_variables())
+            yield
 
     # Before the run starts.
 

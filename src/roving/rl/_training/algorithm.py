@@ -160,6 +160,11 @@ class Algorithm(ABC, Generic[S, State]):
         if self.varying:
             self.settings = msgspec.structs.replace(self.config.settings, **self.varying)
 
+    @contextmanager
+    def following_variables(self) -> Iterator[None]:
+        """Surround a callback, and compile again if it changes what `extra_loss` computes."""
+        yield
+
     # Before the run starts.
 
     @classmethod

@@ -172,9 +172,9 @@ class Training(Loop[Progress]):
     def _ask(self, callback: TrainingCallback, row: Row) -> object:
         """Call the callback, and keep what it changes."""
         now = self._now
-        returned, changes = call_back(
-            callback, row, Controls(self._algorithm, now.state, now.changes)
-        )
+        controls = Controls(self._algorithm, now.state, now.changes)
+        with self._algorithm.following_variables():
+            returned, changes = call_back(callback, row, controls)
         if changes != now.changes:
             self._now = now._replace(changes=changes)
         return returned

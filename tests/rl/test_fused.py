@@ -73,8 +73,17 @@ def test_a_mask_in_the_observation_is_kept_to():
 
 
 @pytest.mark.slow
-def test_an_iteration_learns_what_ppo_learns_from_the_same_rollouts():
-    settings = SMALL | {"iteration_steps": 96, "learning_rate": 0.01}
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"learning_rate": lambda steps: 1 / (100 + steps)},
+        pytest.param({"anneal_steps": 96}, marks=pytest.mark.long),
+    ],
+    ids=["constant", "schedule", "anneal_steps"],
+)
+def test_an_iteration_learns_what_ppo_learns_from_the_same_rollouts(changes):
+    settings = SMALL | {"iteration_steps": 96, "learning_rate": 0.01} | changes
     config = configure("ppo", counter, settings)
     fused, plain = config.build(), Ppo(config)
     assert type(fused) is FusedPpo
@@ -125,7 +134,7 @@ def test_it_learns_is_bent_and_resumes(tmp_path):
     assert [row["updates"] for row in rows] == [40, 80, 120, 160, 200]
     assert {row["workers"] for row in rows} == {0}
     assert [rows[n]["learning_rate"] for n in (0, 4)] == pytest.approx([0.03, 0.001])
-    assert rows[0]["extra_loss"] == 4.5 * 32
+    assert rows[0]["extra_loss"] == 4.5 * 24
     assert (rows[3]["return_max"], rows[4]["return_max"]) == (3, 33)
     assert rows[4]["eval_return_mean"] == first.return_mean == 3
     assert [rl.load_policy(tmp_path).act([1, coin]) for coin in (0, 1)] == [0, 1]

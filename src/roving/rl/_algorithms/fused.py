@@ -1,8 +1,8 @@
 """PPO on a JAX simulator, where acting, stepping and learning are one compiled function.
 
-One call makes a whole iteration. For each batch it collects a rollout and runs PPO's own `update`,
-with the normalisers kept up to date on the device. There are no workers: evaluations are compiled
-too.
+One call makes a whole iteration, or one batch if a schedule needs the count of steps. For each
+batch it collects a rollout and runs PPO's own `update`, with the normalisers kept up to date on the
+device. There are no workers: evaluations are compiled too.
 """
 
 import logging
@@ -148,26 +148,37 @@ class FusedPpo(Ppo):
     def _learn_batches(
         self, state: LearnerState
     ) -> tuple[LearnerState, list[Episode], list[Metrics]]:
-        seed, ahead = self.config.seed, range(-(-self.iteration_steps // self.batch_steps))
-        drawn = np.array(seeds(seed, Stream.ROLLOUTS, state.version, 1 + len(ahead)), np.uint32)
+        seed, count = self.config.seed, -(-self.iteration_steps // self.batch_steps)
+        drawn = np.array(seeds(seed, Stream.ROLLOUTS, state.version, 1 + count), np.uint32)
         if self._columns is None:
             self._columns = self._start(self._env.params, drawn[0])
-        # How many rows will be valid is not known yet, so schedules count them all for now.
-        inputs = [
-            self.update_inputs(state._replace(steps=state.steps + n * self.batch_steps))
-            for n in ahead
-        ]
+        # How many of a batch's rows are steps is known only once it has been collected.
+        needs_steps = self.config.functions or self.settings.anneal_steps
+        episodes, reports = list[Episode](), list[Metrics]()
+        for batch_seeds in np.split(drawn[1:], count if needs_steps else 1):
+            state, ended, metrics = self._learn_at_once(state, batch_seeds)
+            episodes += ended
+            reports.append(metrics)
+        return state, episodes, reports
+
+    def _learn_at_once(
+        self, state: LearnerState, batch_seeds: Array
+    ) -> tuple[LearnerState, list[Episode], Metrics]:
+        """Learn from a batch for each seed, in one call and with the same settings."""
+        assert self._columns is not None
+        count = len(batch_seeds)
+        inputs = [self.update_inputs(state)] * count
         statistics = map(_Statistics.from_moments, (state.observations, state.returns))
         carried, reports = self._iteration(
             _Carried(state.train_state, self._columns, *statistics),
             self._env.params,
             jax.tree.map(lambda *each: np.stack(each), *inputs),
-            self._minibatches(state.version, len(ahead)),
-            drawn[1:],
+            self._minibatches(state.version, count),
+            batch_seeds,
         )
         self._columns = carried.columns
-        # The next iteration's are drawn while the device is at work.
-        self._minibatches(state.version + len(ahead), len(ahead))
+        # The next call's are drawn while the device is at work.
+        self._minibatches(state.version + count, count)
         metrics, endings, steps, observations, returns = jax.device_get(reports)
         state = state._replace(
             train_state=carried.train_state,
@@ -176,10 +187,10 @@ class FusedPpo(Ppo):
             ),
             returns=returns.added_to(state.returns),
             steps=state.steps + int(steps.sum()),
-            version=state.version + len(ahead),
+            version=state.version + count,
         )
         means = {name: values.mean() for name, values in metrics.items()}
-        return state, endings.episodes(), [{"policy_lag": 0, "queue_depth": 0, **means}]
+        return state, endings.episodes(), {"policy_lag": 0, "queue_depth": 0, **means}
 
     @cached_property
     def _minibatches(self) -> Callable[[int, int], Array]:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from toy_envs import WithSpaces
 
 from roving import rl
 from roving._errors import UsageError
+from roving.rl._collect.evaluation import refuse_other_spaces
 from roving.rl._collect.evaluator import Evaluator
 from roving.rl._collect.survey import random_policy
 from roving.rl._configure import configure
@@ -120,3 +122,25 @@ def test_arguments_and_wrappers_apply_in_training_and_again_in_evaluation(tmp_pa
     assert evaluate_run(tmp_path, episodes=1)[1].return_mean == 14
     with pytest.raises(UsageError, match="env_args was"):
         train("ars", "Pendulum-v1", tmp_path, **changes | {"env_args": {"max_episode_steps": 8}})
+
+
+@pytest.mark.pure
+@pytest.mark.parametrize(
+    ("kind", "space", "words"),
+    [
+        ("actions", spaces.Discrete(3, start=1), "a choice from 1 to 3"),
+        ("actions", spaces.MultiBinary(2), "bits of shape (2,)"),
+        ("actions", spaces.MultiDiscrete([2, 3]), "int64 choices of shape (2,) from 0 to [1, 2]"),
+        ("actions", spaces.Box(-0.4, 2, (2,)), "float32 numbers of shape (2,) from -0.4 to 2"),
+        ("observations", spaces.Dict(arm=BOX), "the parts {'arm': numbers of shape (1,)}"),
+    ],
+)
+def test_other_spaces_are_named_in_plain_words(kind, space, words):
+    trained = configure("ppo", "CartPole-v1", {}).build()
+    read = actions_of if kind == "actions" else observations_of
+    with pytest.raises(UsageError) as caught:
+        refuse_other_spaces(
+            replace(trained.environment, **{kind: read("", space)}), trained.architecture
+        )
+    before = "a choice from 0 to 1" if kind == "actions" else "numbers of shape (4,)"
+    assert f"They were {before}, and are now {words}. " in str(caught.value)

@@ -87,6 +87,6 @@ def refuse_other_spaces(
         before, now = (plain(getattr(each, kind)) for each in (trained, environment))
         if before != now:
             raise UsageError(
-                f"The {kind} of {environment.name} have changed since the policy was trained: "
-                f"from {before} to {now}. {advice}"
+                f"The {kind} of {environment.name} have changed since the policy was trained. "
+                f"They were {before}, and are now {now}. {advice}"
             )

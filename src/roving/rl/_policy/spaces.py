@@ -40,6 +40,9 @@ class Discrete(msgspec.Struct, frozen=True, tag="discrete"):
     start: int = 0
     shape: ClassVar[tuple[int, ...]] = ()
 
+    def __str__(self) -> str:
+        return f"a choice from {self.start} to {self.start + self.size - 1}"
+
     @property
     def parts(self) -> tuple["Discrete"]:
         """Its one choice, as a `MultiDiscrete` has several."""
@@ -50,6 +53,11 @@ class MultiDiscrete(_Shaped, frozen=True, tag="multi_discrete"):
     dtype: str
     parts: tuple[Discrete, ...]
 
+    def __str__(self) -> str:
+        low = _numbers([part.start for part in self.parts])
+        high = _numbers([part.start + part.size - 1 for part in self.parts])
+        return f"{self.dtype} choices of shape {self.shape} from {low} to {high}"
+
     @property
     def size(self) -> int:
         return sum(part.size for part in self.parts)
@@ -58,9 +66,13 @@ class MultiDiscrete(_Shaped, frozen=True, tag="multi_discrete"):
 class MultiBinary(_Shaped, frozen=True, tag="multi_binary"):
     """Actions that are bits. As observations, bits are just numbers in a box."""
 
+    def __str__(self) -> str:
+        return f"bits of shape {self.shape}"
+
 
 class BoxObservations(_Shaped, frozen=True, tag="box"):
-    pass
+    def __str__(self) -> str:
+        return f"numbers of shape {self.shape}"
 
 
 class ShiftedObservations(BoxObservations, frozen=True, tag="shifted_box"):
@@ -75,6 +87,9 @@ class Image(BoxObservations, frozen=True, tag="image"):
     is_rescaled: bool
     """Whether a gradient learner only divides it by 255. A board of labels is normalised."""
 
+    def __str__(self) -> str:
+        return f"an image of shape {self.shape}"
+
 
 class Composite(msgspec.Struct, frozen=True, tag="composite"):
     """A Dict, or a Tuple, whose keys are its indices."""
@@ -82,6 +97,10 @@ class Composite(msgspec.Struct, frozen=True, tag="composite"):
     keys: tuple[str | int, ...]
     parts: "tuple[Observations, ...]"
     shape: ClassVar[tuple[int, ...]] = ()
+
+    def __str__(self) -> str:
+        parts = (f"{key!r}: {part}" for key, part in zip(self.keys, self.parts, strict=True))
+        return f"the parts {{{', '.join(parts)}}}"
 
     @property
     def size(self) -> int:
@@ -110,6 +129,9 @@ class Masked(msgspec.Struct, frozen=True, tag="masked", dict=True):
     is_input: bool = False
     """Whether the network sees such a part too."""
 
+    def __str__(self) -> str:
+        return f"{self.whole} with a mask for {self.actions}"
+
     @cached_property
     def seen(self) -> "Observations":
         """The observations that the network takes."""
@@ -136,6 +158,12 @@ class BoxActions(_Shaped, frozen=True, tag="box"):
     dtype: str
     low: tuple[float, ...]
     high: tuple[float, ...]
+
+    def __str__(self) -> str:
+        # As a float64, a float32's 0.4 has many more digits.
+        kind = np.float32 if self.dtype == "float32" else float
+        low, high = (_numbers(map(kind, each)) for each in (self.low, self.high))
+        return f"{self.dtype} numbers of shape {self.shape} from {low} to {high}"
 
     def centre_and_scale(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """The numbers that make an action `centre + scale * outputs`, within the bounds."""
@@ -197,6 +225,12 @@ Observations = (
     BoxObservations | ShiftedObservations | Image | Discrete | MultiDiscrete | Composite | Masked
 )
 Actions = BoxActions | ScaledActions | BinnedActions | SquashedActions | Choices
+
+
+def _numbers(bounds: Iterable[Any]) -> str:
+    """Bounds for a message: one number if they are all the same."""
+    texts = [str(bound).removesuffix(".0") for bound in bounds]
+    return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"
 
 
 def seen(space: Observations) -> Observations:

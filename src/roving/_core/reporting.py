@@ -110,7 +110,7 @@ def _point_of_multirun() -> dict[str, object]:
     if not (hydra and hydra.HydraConfig.initialized()):
         return {}
     config = hydra.HydraConfig.get()
-    if (number := getattr(config.job, "num", None)) is None:
+    if (number := config.job.get("num", None)) is None:
         return {}
     overrides = sys.modules["omegaconf"].OmegaConf.to_container(
         config.overrides.task, resolve=False

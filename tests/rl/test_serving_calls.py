@@ -358,24 +358,30 @@ def test_only_a_wild_observation_is_kept_out_of_the_normaliser(desk, sent, count
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "impala", "appo"])
-def test_logged_actions_train_the_values_and_not_the_policy(tmp_path, name):
+def test_logged_actions_train_the_policy_only_where_it_has_no_steps_of_its_own(tmp_path, name):
     desk = Desk(tmp_path, name, batch_steps=8, hidden=(), normalize_advantages=False)
     algorithm = desk.clients.algorithm
     state = algorithm.initial_state()
 
-    def change_after(logged):
+    def change_after(logged, action):
         """Eight episodes of one step, of which so many are logged."""
         for index in range(8):
             desk("start_episode")
             if index < logged:
-                desk("log_action", observation=[index], action=1)
+                desk("log_action", observation=[index], action=action)
             else:
                 desk("get_action", observation=[index])
             desk("end_episode", reward=index + 1)
         after, _ = algorithm.learn_batch(state, desk.clients.take())
         change = np.asarray(after.train_state.parameters - state.train_state.parameters)
-        of_policy, of_values = np.split(change, [algorithm.architecture.parameter_count])
-        return of_policy.any(), of_values.any()
+        return np.split(change, [algorithm.architecture.parameter_count])
 
-    assert change_after(logged=8) == (False, True)
-    assert change_after(logged=7) == (True, True)
+    def with_its_own_step(action):
+        desk.clients._rng = np.random.default_rng(0)
+        return change_after(7, action)
+
+    (policy, values), (other_policy, _) = with_its_own_step(0), with_its_own_step(1)
+    assert policy.any()
+    assert values.any()
+    assert policy == pytest.approx(other_policy)
+    assert change_after(8, 0)[0] != pytest.approx(change_after(8, 1)[0])

@@ -137,6 +137,8 @@ def _pack(pieces: list[_Piece], shape: tuple[int, int], episodes: list[Episode])
     no_state = np.zeros((1, columns, 0), np.float32)
     grid = RolloutArrays(observations, actions, log_probs, rewards, terminated, valid, no_state)
     version = float(versions[valid].mean(dtype=np.float64))
+    # With no step of its own to learn from, the policy imitates the logged steps that did well.
+    logged &= not logged[valid].all()
     return Rollout(grid, discounted, version, episodes, extras={LOGGED: logged})
 
 

@@ -229,6 +229,26 @@ def test_a_build_is_lent_nothing_that_was_not_asked_for(project, monkeypatch):
     assert (made.logins.hosts, "--mount" in made.dockerfile) == ({}, False)
 
 
+@pytest.mark.parametrize(
+    ("start", "token", "end"),
+    [
+        ("https://dl.cloudsmith.io", f"/{FAKE[:16]}", "/team/repo/python/simple/"),
+        ("https://pypi.fury.io", f"/{FAKE[:20]}", "/team/"),
+        ("https://conda.invalid", f"/t/me-{'0a1b-' * 7}c", "/channel"),
+        ("https://dl.cloudsmith.io", "", "/public/team/repo/python/simple/"),
+        ("https://pypi.fury.io", "", "/a-team-with-a-long-name/-/ver_1/six.whl"),
+        ("https://git.invalid", "", f"/t/archive/{'0a1b' * 10}/six.zip"),
+    ],
+)
+def test_a_token_in_a_path_goes_to_the_installer_alone(project, start, token, end):
+    line = f"-i {start}{token}{end}\n"
+    root = project({"requirements.txt": f"{line}six", "more.txt": line.encode("utf-16")})
+    sent = in_bundle()
+    assert sent["requirements.txt"].decode() == f"-i {start}{end}\nsix"
+    assert sent["more.txt"].decode("utf-8" if token else "utf-16") == f"-i {start}{end}\n"
+    assert line.strip().encode() in b"".join(plan(root).files.values())
+
+
 def test_two_logins_for_one_host_are_refused(project):
     root = project({"requirements.txt": f"-i {INDEX}\n-f {INDEX.replace('me:', 'you:')}"})
     with pytest.raises(UsageError, match=r"two logins for index\.invalid") as refusal:

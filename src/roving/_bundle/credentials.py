@@ -22,6 +22,15 @@ _ADDRESS = re.compile(r"""(?P<scheme>https?://)(?P<login>[^\s/"'?#]+)@(?P<host>[
 _TOKEN_IN_PATH = re.compile(
     rb"https?://[\w.:@/-]{1,200}?/(?:t/|(?![0-9a-f]{60}/)(?=(?:[a-z]*[A-Z\d]){3}))[\w-]{16,}/"
 )
+# Only where the service's form says that it is a token, since a guess could spoil a public address.
+_KNOWN_TOKEN = re.compile(
+    r"""
+    (https?://dl\.cloudsmith\.io)/(?!public/|basic/)[\w-]+(?=/)
+    | (https?://(?:pypi|repo)\.fury\.io)/[\w-]{20,}(?=/(?!-/)[\w-])
+    | (https?://[\w.:-]+)/t/(?:\w\w-)?[0-9a-f-]{32,}(?=/)
+    """,
+    re.VERBOSE,
+)
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _EXAMPLE = re.compile(r"pass(word)?|pwd|x*|\*+", re.IGNORECASE)
 _PACKAGE_FILES = re.compile(
@@ -41,7 +50,8 @@ def names_packages(path: str, text: str) -> bool:
     """Whether a file says what to install. `-r` can give a requirements file any name."""
     if _PACKAGE_FILES.fullmatch(os.path.basename(path)):
         return True
-    return path.endswith((".txt", ".in")) and "@" in text and bool(_PIP_LINE.search(text))
+    may_have_login = "@" in text or bool(_KNOWN_TOKEN.search(text))
+    return path.endswith((".txt", ".in")) and may_have_login and bool(_PIP_LINE.search(text))
 
 
 def has_password(text: str) -> bool:
@@ -59,9 +69,10 @@ def has_token_in_path(data: bytes) -> bool:
 
 def removed(text: str) -> str:
     """Return the text without its logins. One that only names variables is no secret, and stays."""
-    return _ADDRESS.sub(
+    text = _ADDRESS.sub(
         lambda found: found[0] if _is_placeholder(found) else found["scheme"] + found["host"], text
     )
+    return _KNOWN_TOKEN.sub(r"\1\2\3", text)
 
 
 def hidden(text: str) -> str:
@@ -79,10 +90,10 @@ def text_with_logins(path: str) -> str | None:
         return None
     with open(path, "rb") as file:
         data = file.read()
-    if b"@" not in data and b"$" not in data:
+    if not any(sign in data for sign in (b"@", b"$", b"://", b":\0/\0/")):  # The last is UTF-16.
         return None
     text = data.decode(detect_encoding(data), "replace")
-    is_candidate = _ADDRESS.search(text) or _VARIABLE.search(text)
+    is_candidate = any(each.search(text) for each in (_ADDRESS, _VARIABLE, _KNOWN_TOKEN))
     return text if is_candidate and names_packages(path, text) else None
 
 

@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import textwrap
+import venv
+from importlib import util
 from pathlib import Path
 
 import pytest
@@ -135,6 +137,39 @@ def test_uv_leaves_the_users_environment_pointing_at_the_users_folder(folder, sc
     assert [*Path().rglob("made")] == [Path(f"runs/s/n=1/{folder}/src/net/made")]
     (link,) = Path(folder).glob(".venv/lib/*/site-packages/net.pth")
     assert Path(link.read_text().strip()) == Path(folder, "src").resolve()
+
+
+@pytest.mark.slow
+def test_pip_leaves_the_users_environment_pointing_at_the_users_folder(project):
+    venv.create(".venv", symlinks=True)
+    (site,) = Path().glob(".venv/lib/*/site-packages")
+    (site / "pip").symlink_to(Path(util.find_spec("pip").origin).parent)
+    write(
+        {
+            "pyproject.toml": """
+                build-system = { requires = [], build-backend = "build", backend-path = ["."] }
+            """,
+            "build.py": """
+                import os, zipfile
+                def build_editable(folder, *_, **__):
+                    name, info = "net-1-py3-none-any.whl", "net-1.dist-info"
+                    fields = "Metadata-Version: 2.1\\nName: net\\nVersion: 1"
+                    with zipfile.ZipFile(f"{folder}/{name}", "w") as wheel:
+                        wheel.writestr("net.pth", os.path.abspath("src"))
+                        wheel.writestr(f"{info}/METADATA", fields)
+                        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0")
+                        wheel.writestr(f"{info}/RECORD", "")
+                    return name
+            """,
+            "src/net/__init__.py": "",
+            "train.py": "import net; open(net.__path__[0] + '/made', 'w').close()",
+        }
+    )
+    script = ". .venv/bin/activate; python -m pip install --no-index -e .[a] && python train.py"
+    sweep("--grid=n=1", "-e", "N={n}", "sh", "-c", script)
+    assert Path((site / "net.pth").read_text()) == project / "src"
+    assert project.as_uri() + '"' in (site / "net-1.dist-info/direct_url.json").read_text()
+    assert [*Path().rglob("made")] == [Path("runs/s/n=1/src/net/made")]
 
 
 @pytest.mark.long

@@ -22,7 +22,7 @@ from importlib import machinery
 from os.path import islink, realpath
 from typing import Any
 
-from .paths import has_any, json_of, partial_in
+from .paths import below, has_any, json_of, partial_in
 
 STATE = ".roving-workspace.json"
 """The name of a file in the workspace that lists its symbolic links."""
@@ -41,6 +41,7 @@ def install(workspace: str, origin: str) -> None:
     if not (state := json_of(os.path.join(workspace, STATE))):
         return
     _hide(links := _Links(workspace, origin, set(state["links"]), state["is_apart"]))
+    sys.meta_path.insert(0, _EditableInstalls(workspace, origin))
     if state["links"] or (state["has_hard_links"] and state["is_apart"]):
 
         def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -288,6 +289,48 @@ class _CompiledWriters:
 
         spec.loader.exec_module = execute_and_wrap
         return spec
+
+
+class _EditableInstalls:
+    """Has `pip install -e` point an environment that outlasts the workspace at the user's folder.
+
+    Imports from there are led to each run's own workspace.
+    """
+
+    def __init__(self, workspace: str, origin: str) -> None:
+        self._workspace, self._origin = realpath(workspace), origin
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "pip._internal.req.constructors" or self._has_own_environment():
+            return None
+        spec: Any = machinery.PathFinder.find_spec(name, path)
+        if not (spec and spec.origin):
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_wrap(module: Any) -> None:
+            execute(module)
+            with contextlib.suppress(AttributeError):  # Another version may have moved it.
+                parse = module.parse_editable
+                module.parse_editable = lambda wanted: parse(self._in_origin(wanted))
+
+        spec.loader.exec_module = execute_and_wrap
+        return spec
+
+    def _has_own_environment(self) -> bool:
+        """Whether this run made the environment, and so may point it at the workspace."""
+        with contextlib.suppress(OSError):
+            made = os.path.getmtime(os.path.join(sys.prefix, "pyvenv.cfg"))
+            return made > os.path.getmtime(os.path.join(self._workspace, STATE))
+        return False
+
+    def _in_origin(self, wanted: str) -> str:
+        extras = "".join(re.findall(r"\[[^\]/]+\]$", wanted))
+        folder = wanted[: len(wanted) - len(extras)]
+        if (name := below(self._workspace, realpath(folder))) is None:
+            return wanted
+        original = os.path.join(self._origin, name)
+        return os.path.normpath(original) + extras if os.path.isdir(original) else wanted
 
 
 def _preceded(function: Callable[..., Any], hook: Callable[..., None]) -> Callable[..., Any]:

@@ -172,6 +172,23 @@ def test_a_job_reads_the_settings_that_it_writes_itself(project):
 
 
 @pytest.mark.slow
+def test_a_job_imports_the_modules_that_it_writes_itself(project):
+    generate = """
+        import os, pathlib, pickle
+        assert pickle.loads(pickle.dumps([open, os.replace])) == [open, os.replace]
+        pathlib.Path("helper.py").write_text("WORD = 'written'")
+        pathlib.Path("next").write_text("WORD = 'renamed'")
+        os.replace("next", "../../library/flat/__init__.py")
+        import helper
+        assert helper.WORD == "written"
+    """
+    write(project, {"jobs/generate.py": generate})
+    script = submit("r", "sh", "-c", "python generate.py && python -m pkg")
+    edit(project)
+    assert json.loads(output_of("r", script))[0] == ["old", "renamed"]
+
+
+@pytest.mark.slow
 def test_a_local_sweeps_waiting_runs_have_frozen_code_and_keep_their_files(project, tmp_path):
     saves = "import pathlib\npathlib.Path(__file__).with_name('made').write_text('')"
     write(project, {"src/pkg/__init__.py": saves, "config.yaml": "old"})

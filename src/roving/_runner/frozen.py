@@ -102,8 +102,10 @@ def _start_of_program(path: str) -> bytes:
 class FrozenCode:
     """A snapshot, and the folders that it was taken of."""
 
-    def __init__(self, folder: str, workspace: str = "") -> None:
+    def __init__(self, folder: str, workspace: str = "", edits: str = "") -> None:
         self.folder, self.workspace = folder, workspace
+        self.written = edits and f"{edits}.written"
+        """A folder that has an empty file for each frozen module that the run has written."""
         with open(os.path.join(folder, MANIFEST), encoding="utf-8") as file:
             self.manifest: dict[str, Any] = json.load(file)
         self.origins: dict[str, str] = self.manifest["origins"]
@@ -114,10 +116,11 @@ class FrozenCode:
     def current(cls, variables: Mapping[str, str] = os.environ) -> FrozenCode | None:
         """Return the frozen code of the job that has these variables, if it has any."""
         folder = variables.get(SNAPSHOT_VARIABLE)
-        return cls(folder, variables.get(WORKSPACE_VARIABLE, "")) if folder else None
+        others = (variables.get(key, "") for key in (WORKSPACE_VARIABLE, EDITS_VARIABLE))
+        return cls(folder, *others) if folder else None
 
     def copy_of(self, path: str) -> str | None:
-        """Return where the snapshot has this file or folder, if it does."""
+        """Return where the snapshot has this file or folder, unless the run has written it."""
         try:
             real = os.path.realpath(path)
         except (OSError, ValueError):  # The working folder has gone, or this is no path.
@@ -125,8 +128,17 @@ class FrozenCode:
         for name, origin in self.origins.items():
             rest = below(origin, real)
             if rest is not None and os.path.exists(copy := os.path.join(self.folder, name, rest)):
-                return copy
+                is_thawed = self.written and os.path.isfile(os.path.join(self.written, name, rest))
+                return None if is_thawed else copy
         return None
+
+    def thaw(self, path: str) -> None:
+        """Have all of the run's processes read this module in place from now on."""
+        if copy := self.copy_of(path):
+            mark = os.path.join(self.written, os.path.relpath(copy, self.folder))
+            os.makedirs(os.path.dirname(mark), exist_ok=True)
+            os.close(os.open(mark, os.O_WRONLY | os.O_CREAT, 0o666))
+            linecache.cache.pop(os.path.abspath(path), None)
 
     def in_workspace(self, path: str) -> str:
         """Return the path by which a run in a workspace knows a path of the project."""
@@ -254,7 +266,7 @@ def install() -> None:
     sys.meta_path.insert(after_path, _EditablePackages(code))
     pkgutil.iter_importer_modules.register(_Finder, _Finder.list_modules)  # type: ignore[attr-defined]
     _freeze_sources(code)
-    _freeze_settings(code, edits)
+    _watch_files(code, edits)
     if code.workspace:
         from . import copy_on_write
 
@@ -386,22 +398,52 @@ def _show_source(path: str, source: bytes) -> None:
         linecache.cache[path] = len(source), None, lines, path
 
 
-def _freeze_settings(code: FrozenCode, edits: dict[str, list[int]]) -> None:
-    """Make `open` read edited files as they were submitted, until the job writes them."""
-    real_open = builtins.open
+def _watch_files(code: FrozenCode, edits: dict[str, list[int]]) -> None:
+    """Make `open` read edited files as they were submitted, and notice what the job writes.
 
-    class Open:
-        """Replaces `open`. A function would become a method if a class kept it."""
+    A module's time would not say who wrote it, and an audit hook would slow each call of `id`.
+    """
+    real_open, is_in_place = builtins.open, code.written and not code.workspace
 
-        def __call__(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-            if not (isinstance(file, int) or set(mode) & set("wax+")):
-                path = os.path.realpath(os.fsdecode(file))
-                if path in edits and edits[path] == size_and_time(path):
-                    file = code.copy_of(path)
-            return real_open(file, mode, *args, **options)
+    def note_write(file: Any) -> None:
+        if is_in_place and not isinstance(file, int) and os.fsdecode(file).endswith(".py"):
+            code.thaw(os.fsdecode(file))
 
-    if edits:
-        builtins.open = io.open = Open()
+    def open_file(file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+        if set(mode) & set("wax+"):
+            note_write(file)
+        elif edits and not isinstance(file, int):
+            path = os.path.realpath(os.fsdecode(file))
+            if path in edits and edits[path] == size_and_time(path):
+                file = code.copy_of(path)
+        return real_open(file, mode, *args, **options)
+
+    def move(real: Any, src: Any, dst: Any, **options: Any) -> None:
+        real(src, dst, **options)
+        note_write(dst)
+
+    if edits or is_in_place:
+        builtins.open = io.open = _Builtin(open_file, real_open, "io")
+    if is_in_place:
+        for real in (os.rename, os.replace):
+            moving = _Builtin(functools.partial(move, real), real, "os")
+            setattr(os, real.__name__, moving)
+            if real in os.supports_dir_fd:
+                os.supports_dir_fd.add(moving)
+
+
+class _Builtin:
+    """Replaces a built-in function. A function would become a method if a class kept it."""
+
+    def __init__(self, function: Any, real: Any, module: str) -> None:
+        functools.update_wrapper(self, real)
+        self._function, self._name, self.__module__ = function, str(real.__name__), module
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._function(*args, **options)
+
+    def __reduce__(self) -> str:
+        return self._name
 
 
 def _read(path: str) -> bytes:

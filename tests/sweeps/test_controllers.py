@@ -80,6 +80,20 @@ def test_a_fresh_clone_extends_a_live_sweep_and_starts_nothing_twice(tmp_path, m
     assert [path.name[:12] for path in (tmp_path / "host/jobs").iterdir()] == ["s-controller"]
 
 
+@pytest.mark.slow
+@pytest.mark.one_pass
+def test_wait_says_why_a_controller_failed(tmp_path):
+    (tmp_path / "hold").touch()
+    sweep(tmp_path, "0,1", "--detach")
+    wait_until(lambda: states() == ["running", "waiting"])
+    (record,) = (tmp_path / "host").rglob(f"{sweep_controllers.SWEEP}/sweep.json")
+    record.parent.rename(tmp_path / "aside")
+    (tmp_path / "hold").unlink()
+    said = roving("wait", "s", status=1).stdout
+    assert "Its controller failed" in said
+    assert "was deleted or moved" in said
+
+
 @pytest.mark.long
 def test_stop_ends_the_controller_and_the_same_command_goes_on(tmp_path):
     (tmp_path / "hold").touch()

@@ -108,9 +108,22 @@ class SweepPredecessor:
         """Wait for its end, and fetch its runs' files."""
         _until_ended([self])
         unfinished = [run.name for run in self.runs() if run.conclude().state != "finished"]
-        if (state := self.state()) == "finished" or not unfinished:
+        if (state := self.state()) != "finished" and (why := self._why_abandoned()):
+            return Ending(state, why)
+        if state == "finished" or not unfinished:
             return Ending(state, sweep_record.read(self._folder).get("reason", ""))
         return Ending(state, f"These did not finish: {first_few(unfinished)}")
+
+    def _why_abandoned(self) -> str:
+        """Say why its last controller failed, if nothing has seen the sweep through."""
+        entries = [entry for entry in index.of_sweep(self._folder) if entry.is_controller]
+        if not entries or sweep_record.read(self._folder).get("state"):
+            return ""
+        if (status := (last := Tracker(entries[-1])).summary()).state != "failed":
+            return ""
+        words, advice = sweep_controllers.last_words(last), f"See `roving logs {last.name}`."
+        parts = "Its controller failed.", status.reason, words, advice
+        return " ".join(filter(None, parts))
 
 
 AnyPredecessor = Predecessor | SweepPredecessor

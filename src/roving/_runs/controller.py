@@ -35,9 +35,9 @@ from roving._errors import RovingError, Stopped
 from roving._messages import inform, notice, say
 from roving._runs import index, provision
 from roving._runs.files import write_whole
-from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals
 from roving._runs.submission import Submission
+from roving._runs.sweep_controllers import last_words
 from roving._runs.targets import Targets
 from roving._runs.tracker import Tracker
 from roving._variables import BUNDLE, RUN_DIR, RUN_ID
@@ -50,7 +50,6 @@ _WORK = "work.pickle"
 _READY = "ready-{}.json"
 _HIDDEN = "ROVING_CONTROLLERS_SECRETS"
 _RESTARTS = 1000
-_LOG_LINES = 3
 
 
 class CannotControl(RovingError):
@@ -123,7 +122,7 @@ def _why_not_started(controller: Tracker) -> str:
                 notice(f"{controller.name}: {warning}")
             return ""
         if status.state == "ended" or status.restarts:
-            return f"Its job could not start. {_last_words(controller) or status.reason}"
+            return f"Its job could not start. {last_words(controller) or status.reason}"
         if status.queued:
             notice(
                 f"{controller.name} waits for its turn: {status.reason.rstrip('.')}. Whether it "
@@ -142,15 +141,6 @@ def _read_ready(controller: Tracker) -> list[str] | None:
     with contextlib.suppress(RovingError, OSError), controller.reading(name) as path:
         return list(json.loads(path.read_bytes()))
     return None
-
-
-def _last_words(controller: Tracker) -> str:
-    with contextlib.suppress(RovingError):
-        printed = controller.engines_log(controller.entry.job)
-        text = printed.decode(errors="replace") or Run._of(controller).logs()
-        lines = text.strip().splitlines()
-        return lines[-1] if "Traceback" in text else " ".join(lines[-_LOG_LINES:])
-    return ""
 
 
 class _ControllerSubmission(Submission):

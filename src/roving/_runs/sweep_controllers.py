@@ -24,6 +24,7 @@ import msgspec
 from msgspec.structs import replace
 
 from roving._bundle.merging import Merge
+from roving._errors import RovingError
 from roving._messages import inform, notice
 from roving._runner import run_record
 from roving._runs import index, lookup, outputs, sweep_record
@@ -31,12 +32,14 @@ from roving._runs.files import write_whole, writing
 from roving._runs.index import Entry
 from roving._runs.lease import Lease
 from roving._runs.record import Record, read_record
+from roving._runs.run import Run
 from roving._runs.tracker import Tracker
 from roving._variables import home
 from roving.backends import Backend, Gone, NotThere, Settings, storage_session
 
 FOLDER = "controller"
 """Within a sweep's folder, that of its controller's logs."""
+_LOG_LINES = 3
 SWEEP, HOME = "sweep", "home"
 
 
@@ -84,6 +87,16 @@ def settle(folder: Path) -> Tracker | None:
         places = [(each.entry.volume, each.entry.folder) for each in found[found.index(run) :]]
         take_back(run, is_superseded=places[0] in places[1:])
     return None
+
+
+def last_words(controller: Tracker) -> str:
+    """Return the end of what a controller printed, or "" if that cannot be read."""
+    with contextlib.suppress(RovingError):
+        printed = controller.engines_log(controller.entry.job)
+        text = printed.decode(errors="replace") or Run._of(controller).logs()
+        lines = text.strip().splitlines()
+        return lines[-1] if "Traceback" in text else " ".join(lines[-_LOG_LINES:])
+    return ""
 
 
 def disown(entries: Sequence[Entry], is_foreign: bool) -> None:

@@ -8,6 +8,8 @@ import json
 import os
 import queue
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -241,6 +243,32 @@ def test_lines_that_cannot_be_written_raise_and_are_not_lost(metrics, tmp_path):
         assert logged(metrics) == [*accepted, -1]
 
     finish(start(work))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_room_at_last", [True, False])
+def test_the_last_lines_are_written_at_exit_or_the_program_fails(tmp_path, has_room_at_last):
+    program = f"""if True:
+        import atexit
+        atexit.register(print, "handled")
+        import os, roving
+        path = roving.run_dir() / "metrics.jsonl"
+        with roving.Pool(1) as pool:
+            pool.apply(roving.log, kwds=dict(n=0))
+            path.unlink()
+            path.mkdir()
+            pool.apply(roving.log, kwds=dict(n=1))
+        if {has_room_at_last}:
+            path.rmdir()
+    """
+    variables = {**os.environ, "ROVING_RUN_DIR": str(tmp_path), "ROVING_SUPERVISED": "1"}
+    words = sys.executable, "-c", program
+    done = subprocess.run(words, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0 if has_room_at_last else 120, "handled\n"), done
+    if has_room_at_last:
+        assert logged(tmp_path / "metrics.jsonl") == [1]
+    else:
+        assert "Is a directory. It lacks 1 line that workers logged." in done.stderr
 
 
 ENDINGS = {

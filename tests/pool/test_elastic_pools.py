@@ -149,6 +149,27 @@ def test_a_pause_from_outside_outlasts_close_and_can_still_be_ended(no_other_poo
         assert result.get(0) == 9
 
 
+def test_a_restarted_driver_keeps_its_scale(no_other_pool, monkeypatch, tmp_path):
+    def restart(number):
+        monkeypatch.setenv("ROVING_START", str(number))
+        monkeypatch.setattr(control, "_has_resumed", False)
+
+    monkeypatch.setenv("ROVING_RUN_DIR", str(tmp_path))
+    monkeypatch.setenv("ROVING_RUN_ID", "abc")
+    restart(1)
+    with roving.Pool(1):
+        control._answer(["scale", 3, 0])
+        control._answer(["scale", 0, None])
+    with roving.Pool(1) as later:
+        assert not later._report()["paused"]
+    for number in (2, 3):
+        restart(number)
+        with roving.Pool(2, min_workers=0) as other, roving.Pool(1) as pool:
+            assert pool._report() == {"min_workers": 0, "max_workers": 3, "paused": True}
+            assert other._report() == {"min_workers": 0, "max_workers": 2, "paused": False}
+            wait_until(has_no_workers)
+
+
 def test_cancelled_futures_need_no_worker(no_other_pool):
     executor = roving.Executor(2, min_workers=0)
     control._answer(["scale", 0])

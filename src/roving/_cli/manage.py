@@ -257,7 +257,7 @@ def scale(
     """Change the number of workers in a live run's pool.
 
     If the run has several pools, this changes the largest. With 0 the pool is paused: it holds no
-    job, and its tasks wait for the next `scale`. A driver that restarts has its first size again.
+    job, and its tasks wait for the next `scale`. A driver that restarts keeps the new size.
     """
 
     if not (match := re.fullmatch(r"(?:(\d+):)?(\d+)", workers)):

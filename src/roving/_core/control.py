@@ -1,4 +1,7 @@
-"""The socket on which a live driver answers `status`, `scale` and `invite`, for its own user."""
+"""The socket on which a live driver answers `status`, `scale` and `invite`, for its own user.
+
+The last `scale` is kept in the run folder, for the driver's next start.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import contextlib
 import json
 import os
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,8 +19,8 @@ from roving._core import loop
 from roving._core.routing import here
 from roving._core.worker_handle import WorkerHandle
 from roving._errors import RovingError
-from roving._messages import event_listeners
-from roving._variables import CONTROL
+from roving._messages import event_listeners, inform
+from roving._variables import CONTROL, RUN_DIR, RUN_ID, START
 
 _SECONDS_TO_ASK = 5
 
@@ -29,6 +33,9 @@ class Scalable(Protocol):
     """What the control socket needs of a pool."""
 
     _running: bool
+    _first_size: int
+    _size: int
+    _min_workers: int | None
 
     @property
     def _worker_group(self) -> _Inviter: ...
@@ -44,12 +51,58 @@ pools: weakref.WeakSet[Scalable] = weakref.WeakSet()
 _workers: dict[WorkerHandle, None] = {}
 _join_script = b""
 _opened = ""
+_has_resumed = False
 
 
 def enlist(worker: WorkerHandle) -> None:
     """List a worker in `status` until it ends."""
     _workers[worker] = None
     worker.when_ended(lambda: _workers.pop(worker, None))
+
+
+def add_pool(pool: Scalable) -> None:
+    """Let a new pool be scaled, and repeat the last `scale` that it had before a restart.
+
+    It is known again as the first pool of its size in the same program.
+    """
+    global _has_resumed
+    pools.add(pool)
+    if _has_resumed or here.uplink or not (path := _scale_file()):
+        return
+    try:
+        with open(path, "rb") as file:
+            kept = json.load(file)
+    except (OSError, ValueError):
+        return
+    if kept["start"] != os.environ[START] and kept["pool"] == [sys.argv[:1], pool._first_size]:
+        _has_resumed = True
+        inform("The pool has the size that `roving scale` gave it before the restart.")
+        pool._scale(kept["size"], kept["min_workers"])
+        if kept["paused"]:
+            pool._scale(0)
+
+
+def _scale_file() -> str:
+    folder, run, start = map(os.environ.get, (RUN_DIR, RUN_ID, START))
+    return f"{folder}/logs/.scale-{run}.json" if folder and run and start else ""
+
+
+def _keep_scale(pool: Scalable, is_paused: bool) -> None:
+    from roving._runner import disk
+
+    if not (path := _scale_file()):
+        return
+    least = None if pool._min_workers is None else min(pool._min_workers, pool._size)
+    kept = {"start": os.environ[START], "pool": [sys.argv[:1], pool._first_size]}
+    try:
+        disk.write_json(
+            path, {**kept, "size": pool._size, "min_workers": least, "paused": is_paused}
+        )
+    except OSError as error:
+        raise RovingError(
+            f"The pool is scaled, but a restart would undo that, since {path} could not be "
+            f"written: {error.strerror}."
+        ) from None
 
 
 def open_socket() -> None:
@@ -103,6 +156,7 @@ def _answer(request: list[Any]) -> dict[str, Any]:
             _join_script = _join_script or pool._worker_group.invite(_main_pool)
             return {"invitation": _join_script.decode()}
         pool._scale(*request[1:])
+        _keep_scale(pool, is_paused=not request[1])
         return pool._report()
     except Exception as error:
         return {"error": str(error)}

@@ -107,7 +107,7 @@ class Pool:
         self._min_workers = None if min_workers is None else whole("min_workers", min_workers, 0)
         if processes is None:
             processes = max(self._default_size(cpu, gpu, memory), self._min_workers or 0)
-        self._size = whole("processes", processes, least=1)
+        self._size = self._first_size = whole("processes", processes, least=1)
         _check_range(self._min_workers, self._size)
         idle_seconds = _parse_idle_timeout(idle_timeout)
         self._maxtasksperchild = maxtasksperchild
@@ -133,9 +133,9 @@ class Pool:
         self._started = self._has_paused_itself = False
         self._functions = FunctionCache()
         self._last_size = 0
+        control.add_pool(self)
         if not self._worker_group.is_remote or any(resources):
             self._start_workers()
-        control.pools.add(self)
 
     def _first_variables(self) -> Mapping[str, str]:
         """Environment variables that a worker must have before it loads any of the program."""

@@ -1,12 +1,20 @@
 """What running jobs see of the files that the driver and other jobs have changed."""
 
+import os
 import shutil
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import psutil
 import pytest
 import sharing_files
+from driver.test_files import kept
 from driver.test_files import run as run
+from support import wait_until
+
+from roving._runner import changes, file_sync
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 
@@ -140,3 +148,194 @@ def test_outputs_are_not_all_sent_to_every_job(run):
             assert pool.map(read_all, "ab", chunksize=1) == [(1200, 40 << 20)] * 2
     """
     assert run(program) == ""
+
+
+def test_a_job_keeps_its_outputs_that_have_no_place_at_home(run, tmp_path, tmp_path_factory):
+    (tmp_path / "scratch").symlink_to(tmp_path_factory.mktemp("elsewhere"))
+    program = """
+        with roving.Pool(1) as pool:
+            pool.apply(os.mkdir, ["scratch"])
+            pool.apply(shell, ["echo worker > scratch/a"])
+            Path("ignored").write_text("driver")
+            pool.apply(write, ("ignored", "worker"))
+            assert pool.map(read, ["scratch/a", "ignored"]) == ["worker\\n", "worker"]
+    """
+    assert "conflicts" in run(program, **{".gitignore": "ignored"})
+
+
+def test_child_programs_and_sqlite_find_a_file_whose_old_copy_was_taken_away(run):
+    program = f"""
+        {NO_ALLOWANCE}
+        import sqlite3
+        def insert():
+            database = sqlite3.connect("db")
+            database.executescript("create table if not exists t(x); insert into t values(0)")
+            count = database.execute("select count(*) from t").fetchone()[0]
+            database.close()
+            return count
+        with roving.Pool(1) as pool:
+            pool.apply(int)
+            Path("log").write_text(text := "driver\\n" * 20000)
+            pool.apply(shell, ["echo worker >> log"])
+            assert read("log") == text + "worker\\n"
+            assert [insert(), pool.apply(insert), insert()] == [1, 2, 3]
+    """
+    assert run(program, log="old\n") == ""
+
+
+def test_a_job_that_reads_a_database_leaves_the_drivers_connection_whole(run):
+    program = """
+        import sqlite3
+        def count():
+            database = sqlite3.connect("db")
+            count = database.execute("select count(*) from t").fetchone()[0]
+            database.close()
+            return count
+        with roving.Pool(1) as pool:
+            pool.apply(int)
+            database = sqlite3.connect("db", isolation_level=None)
+            database.executescript("pragma journal_mode=wal; create table t(x)")
+            for rows in (1, 2, 3):
+                database.execute("insert into t values(0)")
+                assert pool.apply(count) == rows
+            database.execute("insert into t values(0)")
+            database.close()
+        assert count() == 4
+    """
+    run(program)
+
+
+def test_a_file_that_the_driver_is_writing_does_not_make_way(run):
+    program = f"""
+        {NO_ALLOWANCE}
+        with roving.Pool(1) as pool:
+            pool.apply(int)
+            with open("log", "w", 1) as log:
+                print("before", file=log)
+                pool.apply(write, ("log", "worker"))
+                print("after", file=log)
+        assert read("log") == "before\\nafter\\n"
+    """
+    assert run(program).startswith("log has changed here")
+
+
+def test_an_outdated_copy_can_be_touched_and_removed(run):
+    program = """
+        with roving.Pool(1) as pool:
+            pool.apply(write, ("ignored", "worker's", "a"))
+            pool.apply(os.chmod, ("ignored", 0o600))
+            pool.apply(os.utime, ["ignored"])
+            pool.apply(os.remove, ["ignored"])
+    """
+    run(program, ignored="old", **{".gitignore": "ignored"})
+
+
+def test_a_folder_that_a_job_removed_does_not_come_back(run):
+    program = """
+        os.mkdir("out")
+        for name in ("out/shipped", "out/ignored"):
+            Path(name).touch()
+        with roving.Pool(1) as pool:
+            pool.apply(shutil.rmtree, ["out"])
+            pool.apply(os.mkdir, ["out"])
+    """
+    run(program, **{".gitignore": "ignored"})
+
+
+def test_only_a_file_that_has_not_changed_since_the_task_makes_way(run, tmp_path):
+    program = f"""
+        {NO_ALLOWANCE}
+        def work():
+            write_at_home("both", "driver's")
+            write("both", "worker's")
+            write("earlier", "worker's")
+        with roving.Pool(1) as pool:
+            pool.apply(int)
+            Path("earlier").write_text("driver's")
+            pool.apply(work)
+        assert (read("both"), read("earlier")) == ("driver's", "worker's")
+    """
+    run(program)
+    assert kept(tmp_path, "conflicts") == {"both": "worker's"}
+    assert kept(tmp_path, "replaced") == {"earlier": "driver's"}
+
+
+def test_a_log_that_was_read_once_is_not_sent_with_every_task(run):
+    program = f"""
+        {NO_ALLOWANCE}
+        def names():
+            return sorted(os.listdir(os.open(".", os.O_RDONLY)))  # This fetches nothing.
+        with roving.Pool(1) as pool:
+            pool.apply(int)
+            with open("log", "a", 1) as log:
+                print("line" * 20000, file=log)
+                assert pool.apply(read, ["log"]) == read("log")
+                print("more", file=log)
+                assert "log" not in pool.apply(names)
+                assert pool.apply(read, ["log"]) == read("log")
+    """
+    assert run(program) == ""
+
+
+def test_a_folder_that_holds_only_a_volume_is_not_cleared(tmp_path, monkeypatch):
+    (tmp_path / "volume").mkdir()
+    monkeypatch.setattr(changes, "is_wanted", lambda path, facts: False)
+    assert not file_sync._holds_anything(str(tmp_path))
+    monkeypatch.setattr("os.path.ismount", lambda path: path.endswith("volume"))
+    assert file_sync._holds_anything(str(tmp_path))
+
+
+@pytest.mark.slow
+def test_h5py_adds_to_a_file_that_was_withheld(run):
+    pytest.importorskip("h5py")
+    program = f"""
+        {NO_ALLOWANCE}
+        import h5py
+        def add(name):
+            with h5py.File("data.h5", "a") as file:
+                file[name] = 0
+                return sorted(file)
+        with roving.Pool(1) as pool:
+            pool.apply(int)
+            add("a")
+            assert pool.apply(add, "b") == ["a", "b"] and add("c") == ["a", "b", "c"]
+    """
+    assert run(program) == ""
+
+
+@pytest.mark.parametrize("ending", ["FileNotFoundError", "ZeroDivisionError"])
+def test_a_wait_for_a_file_ends_with_the_supervisor_or_a_handlers_error(tmp_path, ending):
+    for name in ("code", "withheld"):
+        (tmp_path / name).mkdir()
+    os.mkfifo(tmp_path / "wanted")
+    hook = Path(changes.__file__).with_name("open_hook")
+    variables = {"ROVING_PARCEL": str(tmp_path), "PYTHONPATH": str(hook)}
+    program = "import signal; signal.signal(signal.SIGALRM, lambda *_: 1 / 0); open('code/a')"
+    with open(tmp_path / "wanted", "r+b", 0) as requests:
+        words = sys.executable, "-c", program
+        child = subprocess.Popen(words, cwd=tmp_path, env=variables, stderr=subprocess.PIPE)
+        try:
+            requests.readline()
+            if ending == "ZeroDivisionError":
+                wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_SLEEPING)
+                child.send_signal(signal.SIGALRM)
+            else:
+                requests.close()
+            assert child.communicate(timeout=60)[1].splitlines()[-1].decode().startswith(ending)
+        finally:
+            child.kill()
+
+
+def test_a_withheld_file_that_is_written_anew_can_be_read_while_it_is_open(run):
+    program = f"""
+        {NO_ALLOWANCE}
+        def rewrite():
+            with open("large", "w") as file:
+                print("w" * (2 << 20), file=file, flush=True)
+                return read("large")[0]
+        with roving.Pool(1) as pool:
+            pool.apply(int)
+            Path("large").write_text("d" * (1 << 20))
+            assert pool.apply(rewrite) == "w" == read("large")[0]
+    """
+    run(program, large="old")

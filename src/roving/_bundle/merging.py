@@ -22,7 +22,7 @@ from typing import NamedTuple, TypedDict
 
 from roving._messages import counted
 from roving._runner import disk
-from roving._runner.changes import digest
+from roving._runner.changes import digest, has_writer
 from roving._runner.paths import (
     discard,
     free_name,
@@ -297,7 +297,10 @@ class LiveMerge(Merge):
         return None
 
     def remove(self, name: str, shipped: str = "") -> None:
-        if (author := self._author_of(path := self._path(name))) and author.was_here:
+        if self._is_open_database(path := self._path(name)):
+            self.receipts.pop(name, None)
+            return
+        if (author := self._author_of(path)) and author.was_here:
             self.receipts.pop(name, None)
         # What another job has made of it since stays, and is no cause for a warning.
         if shipped and (not author or self._is_as_job_had_it(name, shipped)):
@@ -314,8 +317,13 @@ class LiveMerge(Merge):
     def make_way(self, name: str) -> None:
         """Set aside a file of the driver's that the job has written anew without fetching it."""
         path = self._path(name)
-        if os.path.isfile(path) and self._has_room_for(path) and not self._author_of(path):
+        is_drivers = os.path.isfile(path) and self._has_room_for(path) and not self._author_of(path)
+        if is_drivers and not (has_writer(path, False) or self._is_open_database(path)):
             self._set_aside(path, REPLACED, name)
+
+    def is_in_conflict(self, name: str) -> bool:
+        """Whether the job's last version went to `conflicts/`."""
+        return name in self._in_conflict
 
     def note_as_given(self, name: str) -> None:
         """Record that the job's own version has been replaced by the one here."""
@@ -341,6 +349,10 @@ class LiveMerge(Merge):
 
     def _add_file(self, source: str, name: str, shipped: str) -> None:
         path, is_first = self._path(name), self._is_first(name, shipped)
+        if self._is_open_database(path):
+            self.receipts.pop(name, None)
+            self._set_aside(source, CONFLICTS, name)
+            return
         if name in self._removed:
             shipped = self._removed.pop(name)[0]
         author, is_link = self._author_of(path), os.path.islink(source)
@@ -360,6 +372,16 @@ class LiveMerge(Merge):
         super()._add_file(source, name, shipped)
         if name not in self._in_conflict:
             self._authors[path] = Author(self, signature(path), os.lstat(path).st_size, was_here)
+
+    def _is_open_database(self, path: str) -> bool:
+        """Whether it is part of an SQLite database whose log is open here.
+
+        Even a job that only reads its copy folds the log into the database and deletes it. If that
+        were repeated here, later commits would go to files that have no name.
+        """
+        database = re.sub(r"-(wal|shm|journal)$", "", path)
+        logs = filter(os.path.isfile, (f"{database}-wal", f"{database}-journal"))
+        return any(has_writer(log, not self._author_of(log)) for log in logs)
 
     def _is_first(self, name: str, shipped: str) -> bool:
         """Whether the job found no such file. It has one from now on."""

@@ -9,8 +9,9 @@ The driver knows which version of a file each job has: the bundle's, one that it
 that it wrote. It overwrites only that version, and sends only the files that differ.
 
 Sending every job's output to every other would swamp the driver. So a running job is sent what it
-has asked for before, the driver's small files that it already has, and others while its allowances
-last. The rest are *withheld*: the job gives up its old copy, and asks when Python needs the file.
+has asked for before unless that grows, the driver's small files that it already has, and others
+while its allowances last. The rest are *withheld*: the job gives up its old copy, and asks when
+Python needs the file.
 """
 
 from __future__ import annotations
@@ -232,6 +233,8 @@ class JobFiles(transfer.Peer):
         """What has been sent or taken away. It counts only once the job has stored it."""
         self._outdated: set[str] = set()
         self._asked_for: set[str] = set()
+        self._left_alone: set[str] = set()
+        """What the job did that could not be repeated here, and must not be undone there."""
         self._lacks_files = False
         self._allowances = {True: _ALLOWANCE, False: _ALLOWANCE}
         """What is left, by whether a job wrote the file."""
@@ -276,8 +279,7 @@ class JobFiles(transfer.Peer):
         folder, base = os.path.split(os.path.realpath(os.path.join(merge.folder, path)))
         if base in _THE_RUNS_OWN and folder == os.path.realpath(os.environ.get(RUN_DIR, "/")):
             path = os.path.join(os.path.dirname(path), f"{self._job}-{base}")
-        is_unseen = operation == "file" and self._lacks_files and not self._has(name)
-        if is_unseen and self._may_send(name):  # It was withheld.
+        if operation == "file" and self._was_withheld(name):
             merge.make_way(path)
         merge.apply(operation, source, path, given.digest if given else "")
         if operation in ("remove", "folder"):
@@ -292,6 +294,20 @@ class JobFiles(transfer.Peer):
         for each in (*folders, whole):
             transfers.journal.follow(each)
         transfers.journal.note(whole)
+        if operation == "remove":
+            is_left_alone = is_plain_folder(whole)  # It holds files that the job never had.
+        else:
+            is_unsure = operation == "folder" or merge.is_in_conflict(path)
+            is_left_alone = is_unsure and not (os.path.lexists(whole) and self._may_send(name))
+        (self._left_alone.add if is_left_alone else self._left_alone.discard)(name)
+
+    def _was_withheld(self, name: str) -> bool:
+        """Whether the job lacks a file here, and not merely because the file is too new."""
+        path, journal = self._path(name), self._transfers.journal
+        if not self._lacks_files or self._has(name) or not os.path.isfile(path):
+            return False
+        journal.read()
+        return journal.numbers.get(path, 0) <= self._changes_told and self._may_send(name)
 
     def _hear(self, remark: str, arguments: list[Any]) -> None:
         if remark == "wants":
@@ -413,7 +429,7 @@ class JobFiles(transfer.Peer):
 
     def _changes(self, names: Iterable[str], is_wanted: bool) -> Iterator[bytes]:
         """Yield what the job must be told of these paths. Its code stays as it was packed."""
-        data = {name for name in names if not name.endswith((".py", PARTIAL))}
+        data = {name for name in names if not name.endswith((".py", PARTIAL))} - self._left_alone
         stale = {name: facts for name in data if (facts := self._if_stale(name))}
         for name in sorted(data - stale.keys(), reverse=True):
             if self._has(name) and not os.path.lexists(self._path(name)):
@@ -442,7 +458,10 @@ class JobFiles(transfer.Peer):
 
     def _is_affordable(self, name: str, size: int) -> bool:
         """Whether to send a file that has not just been asked for. If so, it is charged."""
-        if name in self._asked_for and self._path(name) not in self._transfers.appended:
+        # A log would be sent whole for each of its lines.
+        has_grown = size > max(given.size if (given := self._given.get(name)) else 0, _SMALL)
+        is_log = has_grown or self._path(name) in self._transfers.appended
+        if name in self._asked_for and not is_log:
             return True
         is_by_job = self._is_by_job(name)
         if size <= _SMALL and not is_by_job and self._has(name):

@@ -17,8 +17,10 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import stat
 import struct
+import sys
 import termios
 import threading
 import time
@@ -205,6 +207,20 @@ def is_hidden(path: str) -> bool:
     except OSError as error:
         return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
     return False
+
+
+def has_writer(path: str, otherwise: bool) -> bool:
+    """Whether any program has a file open to write, or `otherwise` if there is no telling."""
+    if sys.platform == "linux":  # It then refuses a lease.
+        with contextlib.suppress(OSError), open(os.open(path, os.O_NONBLOCK), "rb", 0) as file:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would end this process.
+            try:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            except BlockingIOError:
+                return True
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # Another thread may have forked.
+            return False
+    return otherwise
 
 
 def check_readable(folder: str) -> None:

@@ -11,8 +11,8 @@ another program adds counts as an append only if the job was given the file with
 
 The driver sends its own changes, and other jobs', while programs run here. One is refused if it
 would lose something that was written here. Where the driver withholds a new version, the old one is
-removed. A copy that must stay, as one that is being appended to must, is marked as outdated
-instead. `open_hook` then asks for what is missing or marked, and waits.
+marked as outdated. It is removed too, unless it must stay, as one that is being appended to must.
+`open_hook` then asks for what is missing or marked, and waits.
 """
 
 from __future__ import annotations
@@ -25,9 +25,7 @@ import hashlib
 import os
 import queue
 import shutil
-import signal
 import stat
-import sys
 import threading
 import time
 from collections import deque
@@ -426,10 +424,14 @@ class FileSync(transfer.Peer):
         is_crossed = (operation == "file" and name in self._crossed) or (
             self._is_sending and name in self._before_round
         )
+        is_file = self._kind(name) == stat.S_IFREG
         if operation != "outdated" and not is_crossed and self._change(operation, name, source):
             self._write(packet("stored", name))
             discard(self._mark_of(name))
-        elif self._kind(name) != stat.S_IFDIR:
+            is_marked = operation == "withhold" and is_file
+        else:
+            is_marked = self._kind(name) != stat.S_IFDIR
+        if is_marked:
             self._let_programs_ask()
             os.makedirs(os.path.dirname(self._mark_of(name)), exist_ok=True)
             os.close(os.open(self._mark_of(name), os.O_CREAT, 0o600))
@@ -450,7 +452,7 @@ class FileSync(transfer.Peer):
             if is_log and operation == "withhold":  # The next append may come at any moment.
                 return False
             if kind == stat.S_IFDIR and operation != "folder":
-                if any(changes.walk(path)):
+                if _holds_anything(path):
                     return False
                 shutil.rmtree(path)
             elif kind != stat.S_IFDIR and (kind or before):
@@ -485,7 +487,7 @@ class FileSync(transfer.Peer):
                     return True
                 with transfer.open_to_read(path) as file:
                     is_same = before.size > _LARGEST_SENT_WHILE_OPEN or _begins_with(file, before)
-                    is_open = _has_writer(file, name in self._open)
+                is_open = changes.has_writer(path, name in self._open)
                 return is_same and not is_open and name not in self._notes.rewritten
         return False
 
@@ -564,6 +566,15 @@ def _version_of(path: str) -> _Version:
     return _Version(stat.S_IFREG, signature(facts), facts.st_size, tail, hashed, is_shared=True)
 
 
+def _holds_anything(folder: str) -> bool:
+    """Whether a folder has more than caches and temporary files in it. A volume counts."""
+
+    def counts(path: str, facts: os.stat_result) -> bool:
+        return changes.is_wanted(path, facts) or os.path.ismount(path)
+
+    return any(changes.walk(folder, counts))
+
+
 def _put(source: str, path: str, may_replace: bool) -> bool:
     """Rename a file, unless a program has just made one that must not be replaced."""
     try:
@@ -577,19 +588,6 @@ def _put(source: str, path: str, may_replace: bool) -> bool:
         pass
     os.rename(source, path)
     return True
-
-
-def _has_writer(file: IO[bytes], otherwise: bool) -> bool:
-    """Whether any program has the file open to write, in which case Linux refuses a lease."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would end this process.
-            try:
-                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-            except BlockingIOError:
-                return True
-            return False
-    return otherwise
 
 
 def _hash_of(file: IO[bytes], size: int) -> Any:

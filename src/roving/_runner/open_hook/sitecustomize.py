@@ -8,7 +8,8 @@ It also makes the folder of a new file, if the driver has that folder but it was
 any sooner, the folder would pass for an empty one.
 
 Once the driver has withheld anything, a path that is missing or marked as outdated is asked for
-before it is used, and so are a folder's entries before it is listed.
+before it is used, and so are a folder's entries before it is listed. What a child program will use
+is unknown, so each file whose old copy has been taken away is asked for before one starts.
 """
 
 from __future__ import annotations
@@ -35,14 +36,21 @@ _DEPTHS = {
     "open": _ALONE, "os.mkdir": _ALONE, "os.remove": _ALONE, "os.chdir": _ALONE, "stat": _ALONE,
     "os.chmod": _ALONE, "os.utime": _ALONE, "os.truncate": _ALONE, "os.link": _ALONE,
     "os.listdir": _WITH_ENTRIES, "os.scandir": _WITH_ENTRIES, "os.rmdir": _WITH_ENTRIES,
-    "os.rename": _WHOLE_TREE, "shutil.rmtree": _WHOLE_TREE,
+    "os.rename": _WHOLE_TREE, "shutil.rmtree": _WHOLE_TREE, "sqlite3.connect": _ALONE,
+    "subprocess.Popen": _ALONE, "os.system": _ALONE,
 }  # fmt: skip
+_STARTS = "subprocess.Popen", "os.system"
+_USES_OF_CONTENT = "open", "os.rename", "os.link", "os.truncate"
 _IMPORTERS = "importlib", "_frozen_importlib", "pkg", "roving._core", "roving._runner"
 """These list folders only to find code."""
 _LARGEST_FETCHED_FOR_ITS_SIZE = 64 << 10
 _TRIES = 3
 _appending: set[str] = set()
-_this_thread, _access = _thread._local(), os.access
+_this_thread, _access, _fsencode = _thread._local(), os.access, os.fsencode
+
+
+class _Interrupted(Exception):
+    """Carries what the program's signal handler raised during a wait for a file."""
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -59,6 +67,8 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
             _note(_prepare(arguments[1]), os.O_WRONLY)
         elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and not is_outdated:
             _note(_prepare(arguments[0]), arguments[2])
+    except _Interrupted as interruption:
+        raise interruption.args[0] from None
     except Exception:  # It would be raised from the program's own call.
         pass
     finally:
@@ -86,20 +96,50 @@ class _Fetching:
         return self.__name__
 
 
+def fsencode(filename: Any) -> bytes:
+    """`os.fsencode`, which fetches for h5py. Its C library would begin a withheld file anew."""
+    if _caller(2).startswith("h5py"):
+        _hook("stat", (filename,))
+    return _fsencode(filename)
+
+
+def _caller(depth: int) -> str:
+    """The name of the module that is so many frames up, or ""."""
+    try:
+        return str(sys._getframe(depth).f_globals["__name__"])
+    except (KeyError, ValueError):
+        return ""
+
+
 def _fetch_for(event: str, arguments: tuple[Any, ...]) -> bool:
     """Fetch what a call is about to use, and say whether it may go ahead."""
+    if event in _STARTS:
+        for folder, _, marks in os.walk(_WITHHELD):
+            for mark in marks:
+                if not os.path.lexists(path := f"{_BUNDLE}{folder[len(_WITHHELD) :]}/{mark[:-1]}"):
+                    _fetch(path, _ALONE, False)
+        return True
     given, flags = arguments[0], arguments[2] if event == "open" else 0
     if isinstance(given, int):
         return True
     path = os.fsdecode("." if given is None else given)
+    if event == "sqlite3.connect":
+        path = path.removeprefix("file:").partition("?")[0] if path[:5] == "file:" else path
+        for name in () if path in ("", ":memory:") else (path, f"{path}-wal"):
+            _fetch(name, _ALONE, True)
+        return True
     if event == "os.rename":
         _fetch(os.path.dirname(os.fsdecode(arguments[1])), _ALONE, False)
     elif flags & os.O_TRUNC and not flags & os.O_EXCL:
+        mark = f"{_WITHHELD}{(real := os.path.realpath(path))[len(_BUNDLE) :]}~"
+        if real.startswith(_COPIES) and os.path.exists(mark) and not os.path.exists(real):
+            os.unlink(mark)  # What is about to be written is not outdated.
         return _fetch(os.path.dirname(path), _ALONE, False)
-    elif event == "os.listdir" and sys._getframe(2).f_globals["__name__"].startswith(_IMPORTERS):
+    elif event == "os.listdir" and _caller(3).startswith(_IMPORTERS):
         return True
     needs_content = event != "stat" and flags & (os.O_APPEND | os.O_RDWR) != os.O_APPEND
-    return _fetch(path, _DEPTHS[event], needs_content) or not needs_content
+    is_current = _fetch(path, _DEPTHS[event], needs_content)
+    return is_current or not needs_content or event not in _USES_OF_CONTENT
 
 
 def _fetch(given: str, depth: int, needs_content: bool) -> bool:
@@ -123,14 +163,22 @@ def _fetch(given: str, depth: int, needs_content: bool) -> bool:
 
 
 def _ask(name: str, depth: int) -> bool:
-    reply = f"reply-{os.urandom(8).hex()}"
+    import select
+
+    reply, poll = f"reply-{os.urandom(8).hex()}", select.poll()
     os.mkfifo(_BUNDLE + reply, 0o600)
     try:
-        with open(_BUNDLE + reply, "r+b", 0) as answers:
+        with open(_BUNDLE + reply, "r+b", 0) as answers:  # noqa: SIM117
             with open(os.open(_WANTED, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as requests:
                 os.set_blocking(requests.fileno(), True)
                 requests.write(f"{reply} {depth} {os.fsencode(name).hex()}\n".encode())
-            return answers.read(1) == b"+"
+                poll.register(answers, select.POLLIN)
+                poll.register(requests, 0)  # It has an error if the supervisor ends.
+                try:
+                    ready = dict(poll.poll())
+                except Exception as error:
+                    raise _Interrupted(error) from None
+                return answers.fileno() in ready and answers.read(1) == b"+"
     finally:
         os.unlink(_BUNDLE + reply)
 
@@ -174,6 +222,7 @@ def _start() -> None:
             for name, able in vars(os).items():
                 if name.startswith("supports_") and isinstance(able, set) and function in able:
                     able.add(fetching)
+        os.fsencode, fsencode.__module__ = fsencode, "os"
     # This file hides the site's own, if there is one.
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]

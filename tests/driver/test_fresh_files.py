@@ -14,6 +14,7 @@ from driver.test_files import kept
 from driver.test_files import run as run
 from support import wait_until
 
+from roving._bundle.merging import LiveMerge
 from roving._runner import changes, file_sync
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
@@ -219,6 +220,7 @@ def test_a_file_that_the_driver_is_writing_does_not_make_way(run):
     assert run(program).startswith("log has changed here")
 
 
+@pytest.mark.slow
 def test_an_outdated_copy_can_be_touched_and_removed(run):
     program = """
         with roving.Pool(1) as pool:
@@ -230,6 +232,7 @@ def test_an_outdated_copy_can_be_touched_and_removed(run):
     run(program, ignored="old", **{".gitignore": "ignored"})
 
 
+@pytest.mark.slow
 def test_a_folder_that_a_job_removed_does_not_come_back(run):
     program = """
         os.mkdir("out")
@@ -242,6 +245,7 @@ def test_a_folder_that_a_job_removed_does_not_come_back(run):
     run(program, **{".gitignore": "ignored"})
 
 
+@pytest.mark.slow
 def test_only_a_file_that_has_not_changed_since_the_task_makes_way(run, tmp_path):
     program = f"""
         {NO_ALLOWANCE}
@@ -260,6 +264,7 @@ def test_only_a_file_that_has_not_changed_since_the_task_makes_way(run, tmp_path
     assert kept(tmp_path, "replaced") == {"earlier": "driver's"}
 
 
+@pytest.mark.slow
 def test_a_log_that_was_read_once_is_not_sent_with_every_task(run):
     program = f"""
         {NO_ALLOWANCE}
@@ -326,6 +331,7 @@ def test_a_wait_for_a_file_ends_with_the_supervisor_or_a_handlers_error(tmp_path
             child.kill()
 
 
+@pytest.mark.slow
 def test_a_withheld_file_that_is_written_anew_can_be_read_while_it_is_open(run):
     program = f"""
         {NO_ALLOWANCE}
@@ -339,3 +345,12 @@ def test_a_withheld_file_that_is_written_anew_can_be_read_while_it_is_open(run):
             assert pool.apply(rewrite) == "w" == read("large")[0]
     """
     run(program, large="old")
+
+
+def test_a_first_append_keeps_a_log_that_is_begun_here_at_that_moment(tmp_path, monkeypatch):
+    source, log = tmp_path / "source", tmp_path / "log"
+    source.write_text("job's\n")
+    merge = LiveMerge(str(tmp_path), 0, str, {})
+    monkeypatch.setattr(os, "makedirs", lambda *_, **__: log.write_text("driver's\n"))
+    merge.append(str(source), "log")
+    assert log.read_text() == "driver's\njob's\n"

@@ -285,6 +285,13 @@ class LiveMerge(Merge):
         if name in self._in_conflict:
             self._kept[CONFLICTS].append(name)
             return _append(source, self._places[CONFLICTS, name], 0)
+        if self._has_room_for(path) and not os.path.lexists(path):
+            # To move the file in would replace one that a process here has just begun.
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                facts = os.stat(source)
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, facts.st_mode & 0o777))
+                author, was_unchanged = Author(self, [], facts.st_size, False), True
         if not self._has_room_for(path) or not os.path.isfile(path):
             return self._add_file(source, name, shipped)
         if is_untouched and shipped and not was_unchanged:

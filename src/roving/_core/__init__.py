@@ -8,6 +8,6 @@
   of its `jobs`. The driver keeps a `worker_handle`; the worker runs `worker_main`, and inherits the
   program's `state`.
 - Jobs: each calls the driver's `listener`, fetches the code bundle, and becomes a `supervisor`.
-  `file_sync` keeps its copy of the folder up to date, from the `journal` of changes.
+  `file_sync` keeps its copy of the folder up to date, from the `driver_files` and their `journal`.
 - From outside: the `control` socket, which also invites machines to join a pool.
 """

@@ -3,7 +3,7 @@
 What a job writes is merged into the driver's working folder and run folder. Before a job's first
 worker starts, and before each attempt of a replica, the job is sent the files that have changed
 since its bundle was packed. After that a workers' job is told of each change before the next
-message. One thread does this for all jobs, so a slow disk stalls no link.
+message.
 
 The driver knows which version of a file each job has: the bundle's, one that it has stored, or one
 that it wrote. It overwrites only that version, and sends only the files that differ.
@@ -16,29 +16,19 @@ Python needs the file.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
-import io
-import itertools
 import os
-import queue
 import stat
 import sys
-import threading
 import time
-import weakref
 from collections import ChainMap
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from roving._bundle import credentials
-from roving._bundle.chooser import Chooser
-from roving._bundle.merging import Authors, LiveMerge, listed
-from roving._bundle.snapshot import Snapshot
+from roving._bundle.merging import LiveMerge, listed
 from roving._core import loop, reporting
-from roving._core.journal import Journal
-from roving._errors import UsageError
+from roving._core.driver_files import MAY_HOLD_OUTPUTS, Plan, Project, folders_in, the_transfers
 from roving._messages import notice
 from roving._runner import changes, transfer
 from roving._runner.packets import Kind
@@ -47,81 +37,15 @@ from roving._runner.transfer import CODE, RUN, Given, packet
 from roving._variables import RUN_DIR
 
 if TYPE_CHECKING:
-    from roving._bundle.bundle import Bundle
     from roving._core.link import Link
     from roving._core.worker_handle import GroupOfWorker
 
 _THE_RUNS_OWN = "run.json", "events.jsonl"
-_MOST_WARNINGS = 10
-_TRIES_TO_LIST = 3
-_MOST_ENTRIES_LEFT_OUT = 1000
-_MAY_HOLD_OUTPUTS = "ignore", "exclude", "run folder", "run folders"
 _SECONDS_BETWEEN_SCANS = 5.0
 _ALLOWANCE = 16 << 20
 """What a running job is sent unasked of the driver's files, and again of other jobs'."""
 _SMALL = 64 << 10
 """The least that a file takes from an allowance."""
-
-
-class _Plan(NamedTuple):
-    """What a job is to be told, by name."""
-
-    removed: list[str]
-    sent: list[str]
-    withheld: list[str]
-    left_out: list[str]
-    """Folders whose files are not sent, but in which it may write."""
-
-
-class _Transfers:
-    """The thread that moves all jobs' files, and what it knows of them together."""
-
-    def __init__(self) -> None:
-        self.authors: Authors = {}
-        self.projects: weakref.WeakKeyDictionary[Bundle, _Project] = weakref.WeakKeyDictionary()
-        self.journal = Journal(self._is_shipped)
-        self.jobs_folders: set[str] = set()
-        """The folders that jobs have made or written in."""
-        self.appended: set[str] = set()
-        """The files whose last change by a job was an append."""
-        self._warnings: set[str] = set()
-        self._work: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="roving-files", daemon=True).start()
-
-    def call(self, function: Callable[..., object], *arguments: object) -> None:
-        self._work.put(functools.partial(function, *arguments))
-
-    def warn(self, text: str) -> None:
-        """Tell of files that are kept twice, which a loop can make without end."""
-        if len(self._warnings) < _MOST_WARNINGS:
-            self._warnings.add(text)
-            notice(text)
-        elif text not in self._warnings:
-            notice(f"Further files that are kept twice are in {reporting.run_dir()}.")
-
-    def _is_shipped(self, path: str) -> bool:
-        names = ((project, below(project.root, path)) for project in self.projects.values())
-        return any(n is not None and project.reason_to_skip(n) is None for project, n in names)
-
-    def _run(self) -> None:
-        while True:
-            try:
-                self._work.get()()
-            except Exception as error:  # Other jobs' files must still arrive.
-                notice(f"A job's files could not be handled: {error!r}")
-
-
-@functools.cache
-def _transfers() -> _Transfers:
-    return _Transfers()
-
-
-os.register_at_fork(after_in_child=_transfers.cache_clear)
-
-
-def start() -> None:
-    """Start the thread now, since a program that is ending can start none."""
-    _transfers()
 
 
 @functools.cache
@@ -135,97 +59,13 @@ def _program_began() -> float:
     return began
 
 
-class _Project:
-    """The working folder that a bundle was packed from."""
-
-    def __init__(self, worker_group: GroupOfWorker, bundle: Bundle, root: str) -> None:
-        self.root = root
-        self.packed: dict[str, Given | None] = dict(transfer.contents(io.BytesIO(bundle.data)))
-        self._include, self._volumes = (
-            worker_group.backend.settings.include,
-            worker_group.backend.host_folders(),
-        )
-        self._chooser = Chooser(root, self._include, self._volumes)
-        self._names: list[str] = []
-        self.left_out: list[str] = []
-        """Folders that are not shipped, but in which a program may write."""
-        self._listed_at, self.changes_listed = 0.0, 0
-        self.first_plans: dict[bool, _Plan] = {}
-        """What a new job is sent, by whether it is a replica's. It lasts as long as the listing."""
-        self._digests: dict[str, tuple[tuple[int, ...], str]] = {}
-
-    def names(self, since: float) -> list[str]:
-        """Return what would be shipped, as of `since` or later. A pool's jobs share one listing."""
-        for tries_left in reversed(range(_TRIES_TO_LIST)):
-            if self._listed_at > since:
-                break
-            began, journal = time.time(), _transfers().journal
-            journal.read()
-            journal.follow_all_in(self.root)
-            self.changes_listed = journal.count
-            include = [p for p in self._include if os.path.exists(os.path.join(self.root, p))]
-            # An earlier run's result was shipped though it is ignored, and must not go stale.
-            packed = (name.partition("/")[2] for name in self.packed)
-            results = [name for name in packed if os.path.isfile(os.path.join(self.root, name))]
-            try:
-                snapshot = Snapshot(self.root, include, None, self._volumes, results)
-            except UsageError as error:  # The program may just have removed a file.
-                if not tries_left:
-                    notice(f"Jobs have the files as they were first shipped. {error}")
-                continue
-            names, self.left_out = [*snapshot.paths, *snapshot.links], []
-            for top, reason in snapshot.skipped.items():
-                if reason.endswith(_MAY_HOLD_OUTPUTS):
-                    folders, is_empty = _folders_in(self.root, top)
-                    (names if is_empty else self.left_out).extend(folders)
-            self._names = [name for name in names if name not in snapshot.rewritten]
-            for name in self._names:
-                journal.follow(os.path.join(self.root, name))
-            self._listed_at, self.first_plans = began, {}
-        return self._names
-
-    def reason_to_skip(self, name: str) -> str | None:
-        """Return why a path would not be shipped now, or None."""
-        try:
-            reason = self._chooser.reason_to_skip(name) if name else None
-        except (OSError, UsageError) as error:
-            return str(error)
-        if reason and reason.endswith(_MAY_HOLD_OUTPUTS) and f"{CODE}/{name}" in self.packed:
-            path = os.path.join(self.root, name)  # It is an earlier run's result.
-            is_plain = os.path.isfile(path) and path == os.path.realpath(path)
-            return None if is_plain and not credentials.holds(path, name.split("/")) else reason
-        return reason
-
-    def digest(self, path: str, facts: os.stat_result) -> str:
-        # Two writes within a tick of the clock may leave the same signature.
-        signature = *changes.signature(facts), _transfers().journal.numbers.get(path, 0)
-        if path not in self._digests or self._digests[path][0] != signature:
-            self._digests[path] = signature, changes.digest(path)
-        return self._digests[path][1]
-
-
-def _folders_in(root: str, top: str) -> tuple[list[str], bool]:
-    """Return a folder and the first of those below it, and whether they hold no file."""
-    path = os.path.join(root, top)
-    if os.path.islink(path) or not os.path.isdir(path):
-        return [], False
-    folders, count = [top], 0
-    for folder in folders:
-        with contextlib.suppress(OSError), os.scandir(os.path.join(root, folder)) as entries:
-            for entry in itertools.islice(entries, _MOST_ENTRIES_LEFT_OUT - count):
-                count += 1
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(os.path.join(folder, entry.name))
-    return folders, count < min(len(folders), _MOST_ENTRIES_LEFT_OUT)
-
-
 class JobFiles(transfer.Peer):
     """One job's files. Its public methods are for the I/O thread."""
 
     def __init__(self, worker_group: GroupOfWorker, link: Link, job: str) -> None:
         super().__init__(lambda payload: loop.call(link.write, Kind.FILES, 0, payload))
-        self._worker_group, self._job, self._transfers = worker_group, job, _transfers()
-        self._project: _Project | None = None
+        self._worker_group, self._job, self._transfers = worker_group, job, the_transfers()
+        self._project: Project | None = None
         self._given: ChainMap[str, Given | None] = ChainMap()
         self._merges: dict[str, LiveMerge] = {}
         self._written: set[str] = set()
@@ -492,11 +332,11 @@ class JobFiles(transfer.Peer):
         """Return the folders of an ignored one, since the job may write in them."""
         root, _, rest = name.partition("/")
         reason = self._project.reason_to_skip(rest) if self._project and root == CODE else None
-        if not (reason and reason.endswith(_MAY_HOLD_OUTPUTS)):
+        if not (reason and reason.endswith(MAY_HOLD_OUTPUTS)):
             return []
-        return [f"{root}/{each}" for each in _folders_in(self._merge(root).folder, rest)[0]]
+        return [f"{root}/{each}" for each in folders_in(self._merge(root).folder, rest)[0]]
 
-    def _plan(self, since: float) -> _Plan:
+    def _plan(self, since: float) -> Plan:
         """Compare the job's files with what would be shipped now, and with what jobs have written.
 
         Its code stays as it was packed.
@@ -515,17 +355,17 @@ class JobFiles(transfer.Peer):
         stale = {name: facts for name in data if (facts := self._if_stale(name))}
         left_out = [f"{CODE}/{name}" for name in project.left_out] if project else []
         sent = self._within_limit(stale)
-        plan = _Plan(self._removed(), sent, sorted(stale.keys() - sent), left_out)
+        plan = Plan(self._removed(), sent, sorted(stale.keys() - sent), left_out)
         if project and is_new:
             project.first_plans[is_replica] = plan
         return plan
 
-    def _find_project(self) -> _Project | None:
+    def _find_project(self) -> Project | None:
         bundle, projects = self._worker_group.bundle, self._transfers.projects
         if not bundle or not bundle.root:
             return None
         if bundle not in projects:
-            projects[bundle] = _Project(self._worker_group, bundle, bundle.root)
+            projects[bundle] = Project(self._worker_group, bundle, bundle.root)
         self._given.maps.append(projects[bundle].packed)
         return projects[bundle]
 
@@ -542,7 +382,7 @@ class JobFiles(transfer.Peer):
             return
         for root, folder in self._roots().items():
             if not (top := os.path.relpath(os.path.realpath(known), folder)).startswith(".."):
-                names = map(os.path.normpath, _folders_in(folder, top)[0])
+                names = map(os.path.normpath, folders_in(folder, top)[0])
                 yield from (f"{root}/{name}" for name in names if name != ".")
 
     def _roots(self) -> dict[str, str]:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from roving import _stdlib
-from roving._core import file_sync, loop
+from roving._core import driver_files, loop
 from roving._core.job import Job
 from roving._core.job_notices import LostJobs, PendingJobs
 from roving._core.link import Link, Message
@@ -156,7 +156,7 @@ class Jobs:
         self._listener = JobListener(host, backend.settings, self._on_hello)
         self._first_port = 0 if self._listener.addresses else secrets.choice(_FORWARDED_PORTS)
         if backend.isolated:
-            file_sync.start()
+            driver_files.the_transfers()  # A program that is ending can start no thread.
         self._poller = Poller(backend.workers, self._on_status)
         _stdlib.finalize(None, self._poller.stop_all_and_wait, _AFTER_CHILDREN_ARE_JOINED)
         _stdlib.finalize(None, self._lost.tell, _AFTER_CHILDREN_ARE_JOINED)

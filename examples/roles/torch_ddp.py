@@ -35,7 +35,8 @@ def main():
         if rank == 0:
             roving.log(step=step, loss=loss.item())
 
-    print(f"Rank {rank} of {size} ends with a loss of {loss.item():.3f} on its share.")
+    # One write keeps the line whole where torchrun's processes share an output.
+    print(f"Rank {rank} of {size} ends with a loss of {loss.item():.3f} on its share.\n", end="")
     if rank == 0:
         torch.save(network.state_dict(), roving.run_dir() / "weights.pt")
     if distributed.is_initialized():

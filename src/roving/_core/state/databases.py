@@ -90,7 +90,8 @@ class DatabaseGuard:
             # A table whose `DROP` was skipped cannot be made again.
             if not (self._has_skipped and error.sqlite_errorcode == sqlite3.SQLITE_ERROR):
                 raise
-        return sqlite3.Cursor.execute(cursor, "")
+        # SQLite ignores an unknown pragma. An empty statement may raise the last error again.
+        return sqlite3.Cursor.execute(cursor, "pragma skipped")
 
     def _would_change(self, connection: sqlite3.Connection, sql: str, values: Any) -> bool:
         """Ask SQLite which files a statement would begin to write."""

@@ -11,6 +11,7 @@ import pytest
 from support import LazyModule, wait_until, without_lost_jobs
 
 import roving
+from roving._core import worker_group
 
 # A shell's background job starts with Ctrl-C ignored, and its children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -91,6 +92,10 @@ def nothing_is_left_running():
     yield
     roving.init()
     wait_until(lambda: set(roving.active_children()) <= before, "the test's workers to end")
+    # A notice of lost jobs may be held back for 30 s, and would then be a later test's.
+    for _, jobs in list(worker_group._connected.values()):
+        if jobs:
+            jobs._lost.tell()
 
 
 @pytest.fixture(scope="session")

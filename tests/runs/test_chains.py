@@ -270,7 +270,9 @@ def test_an_arrays_name_stands_for_all_of_its_runs():
     assert "3 of its runs had not ended" in cli("stop", "doomed")
     assert [run.status().state for run in doomed[1:]] == ["stopped"] * 2
     Path("go").touch()
-    assert cli("wait", "pair").splitlines() == ["pair-0: finished.", "pair-1: finished."]
+    # Whether the second has begun by now is up to chance.
+    said = cli("wait", "pair").replace("pair-1 is pending: it waits for its turn\n", "")
+    assert said.splitlines() == ["pair-0: finished.", "pair-1: finished."]
     last.result()
     assert last.logs().split() == ["made-0", "made-1"]
     assert cli("fetch", "pair").strip() == os.path.abspath("runs/pair")

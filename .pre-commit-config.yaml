@@ -6,7 +6,7 @@ repos:
         name: make check
         entry: make check
         language: system
-        files: '\.(py|toml)$'
+        files: '\.(py|toml|md)$'
         pass_filenames: false
       - id: docs
         name: make docs

@@ -1,4 +1,5 @@
-# The parts of .ci/run that need no lab. The labs need root on Debian 12, with cgroup v1.
+# Most of .ci/run. It leaves out the labs, which need root on Debian 12 with cgroup v1, and
+# test-extras, test-libraries and test-conformance.
 name: CI
 
 on:
@@ -20,12 +21,17 @@ jobs:
         include:
           - { python: "3.11", targets: lint docs test }
           - { python: "3.11", targets: test-slow test-supervised test-macos }
+          - { python: "3.11", targets: test-manual }
+          - { python: "3.11", targets: test-simulators }
           - { python: "3.12", targets: test-core }
           - { python: "3.13", targets: test-core }
           - { python: "3.14", targets: test-core test-install }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
+      # The manual films a policy.
+      - if: matrix.targets == 'test-manual'
+        run: sudo apt-get update && sudo apt-get install --yes libosmesa6
       - run: make --keep-going ${{ matrix.targets }}

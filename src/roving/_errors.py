@@ -43,14 +43,20 @@ class WorkerLost(RovingError):
     """A worker died, and the work that it held cannot be finished.
 
     A pool runs a lost task again, and raises this only when the task has used up its retries. A
-    process that was waiting for the dead one can get it too. The message says how the worker ended.
+    wait on a queue, event, condition or semaphore raises it if the object's other users have all
+    ended, one of them by failing. That holds only in the main thread, for an object that it gave to
+    `Process` children. The message says how the worker ended.
     """
 
     __module__ = "roving"
 
 
 class LockAbandoned(RovingError):
-    """The process that holds a lock has ended, so waiting for the lock would never end."""
+    """The process that holds a lock has ended, so waiting for the lock would never end.
+
+    The lock works again after `release`. A semaphore raises this if its holders have all died, and
+    it is bounded or they used `with`. A holder that ends normally leaves its permits to others.
+    """
 
     __module__ = "roving.synchronize"
 

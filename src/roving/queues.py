@@ -1,7 +1,15 @@
 """Queues. An item goes to a reader that asks for it, on any host.
 
 A queue lives in the process that made it, its *maker*. Processes on that host read and write it
-directly. Others go through the maker, and seldom wait for its answer.
+directly. On other hosts, `put` and `task_done` do not wait for the maker. An item is in the queue
+all the same by the time that another process hears from its writer, through a result, a `join`, a
+pipe, an event or a lock.
+
+The next items are reserved for a remote process that calls `get` in quick succession, for three
+round trips (from 50 ms to a second). Meanwhile other readers, `qsize` and `get_nowait` wait. Items
+that it leaves are still first in the queue, even if it was killed. Room in a bounded queue is
+reserved for a quick writer in the same way. Any other `get` or bounded `put` takes a round trip, as
+do `qsize`, an item of over 4 MB and each record of the `logging` module.
 """
 
 from __future__ import annotations
@@ -329,7 +337,7 @@ class Queue(_BaseQueue[_T]):
 
     The queue's buffer holds some hundreds of items or, of those over 32 KB, one for each 256 of
     `ulimit -n`. Further items wait in their writer, without blocking it, until there is room or its
-    function or task returns.
+    function or task returns. If the writer is killed first, they are lost, and a notice says so.
 
     Args:
         maxsize: The most items that it holds. With 0, there is no limit.

@@ -1,8 +1,9 @@
 """Locks, semaphores, conditions, events and barriers, for any processes of a run.
 
 Each lives in the process that made it, its *maker*, and works from any host. Once the maker has
-ended, using one raises `RovingError`. All take `ctx`, as the standard library's do: it must be a
-context of Roving's or None, and makes no difference.
+ended, using one raises `RovingError`, though on its machine a lock works until it must be waited
+for. All take `ctx`, as the standard library's do: it must be a context of Roving's or None, and
+makes no difference.
 """
 
 from __future__ import annotations

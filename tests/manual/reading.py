@@ -39,7 +39,7 @@ NOT_RUN = {
 
 # All that differs between a page and what is run, but for a test's own `instead`.
 SMALLER = {
-    r'(-on |\bon="|ROVING_BACKEND=)(?!rehearsal)\w+': r"\1local",
+    r'(-on |\bon="|ROVING_BACKEND=)\w+': r"\1local",
     r" --(gpu|nodes) \d+|, gpu=1": "",
     r"(--workers |--replicas |workers=|n_jobs=|Pool\(|Ring\()\d+": r"\g<1>2",
     r"resize\(16\)": "resize(3)",

@@ -21,9 +21,7 @@ def test_aks(reader, stopping):
 
 
 def test_local(reader):
-    assert reader.follow("[targets").count(SQUARES) == 3
-    reader.save("roving.toml")
-    assert SQUARES in reader.follow()
+    assert reader.follow().count(SQUARES) == 3
 
 
 def test_docker(reader):

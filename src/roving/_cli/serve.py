@@ -55,7 +55,8 @@ def serve(
         str | None, Option(metavar="FILE", help="Its key, unless that is in the same file.")
     ] = None,
     seed: Annotated[
-        str | None, Option(metavar="S", help="For the first policy and its noise. By default, 0.")
+        str | None,
+        Option(metavar="S", help="The seed of the first policy and its noise. By default, 0."),
     ] = None,
     steps: training.Steps = None,
     seconds: training.Seconds = None,

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from roving.rl._training.algorithm import RunConfig
 
 # Numbers arrive as text, to be read by the same rules as settings: 1e6 is a count.
-Seed = Annotated[str | None, Option(metavar="S", help="Decides the whole run. By default, 0.")]
+Seed = Annotated[str | None, Option(metavar="S", help="The run's random seed. By default, 0.")]
 Steps = Annotated[str | None, Option(metavar="N", help="End after this many environment steps.")]
 Seconds = Annotated[str | None, Option(metavar="S", help="End after this much training time.")]
 Until = Annotated[
@@ -347,7 +347,9 @@ def train(
     env: Annotated[
         str | None,
         Argument(
-            metavar="ENV", help="After ALGO: a Gymnasium id, or module:Id.", show_default=False
+            metavar="ENV",
+            help="A Gymnasium id, module:Id, module:Class or pettingzoo:ID.",
+            show_default=False,
         ),
     ] = None,
     workers: Annotated[

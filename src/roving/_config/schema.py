@@ -170,12 +170,13 @@ class Settings(NamedTuple):
     worker_cpu: Annotated[_Cpus, Flag("N")] = 0
     """Each worker's CPUs, unless `roving.meta` or the pool gives them."""
     worker_gpu: Annotated[_Gpus, Flag("N")] = 0
-    """Each worker's GPUs, unless `roving.meta` or the pool gives them. On Ray it may be a fraction
-    of one."""
+    """Each worker's GPUs, unless `roving.meta` or the pool gives them. On Ray and on this machine
+    it may be a fraction of one."""
     worker_memory: Annotated[Size, Flag("SIZE")] = 0
     """Each worker's memory, such as `4G`, unless `roving.meta` or the pool gives it."""
     lost_after: Seconds = 15.0
-    """How long a worker may be stopped, or a job silent, before it counts as lost."""
+    """How long a worker may be stopped, or a job silent, before it counts as lost. Pods leave a
+    node this long after Kubernetes has noticed its loss."""
     start_timeout: Seconds = 0
     """How long a job may take to call the driver, or an attached driver to start. By default it
     is 10 minutes, and a week on Slurm."""
@@ -183,12 +184,12 @@ class Settings(NamedTuple):
     """The driver's network interface, by name or IPv4 address, at which Slurm's and Ray's jobs and
     invited machines call it. By default it listens on all."""
     ports: _Ports = ""
-    """The port or range that the driver listens in, as `50000-50100`. Each target and its
-    invitations take one. By default any port is used."""
+    """The port or range in which the driver listens, such as `50000-50100`. It needs one port for
+    each target that it uses, and one for invitations. By default any port is used."""
     replica_ports: _Ports = "20000-29999"
     """The range from which replicas and a ring's members get their ports."""
     warn_after: _SecondsOrNever = 120.0
-    """How long machines may stand idle before Roving warns of the waste; 0 for never."""
+    """How long machines may stand idle before Roving warns of the waste. With 0 it never warns."""
 
     # What a job is given.
     image: Annotated[Text, Flag("IMAGE")] = ""
@@ -208,7 +209,7 @@ class Settings(NamedTuple):
     volume: Annotated[_Volumes, Flag("SRC[:DEST][:ro]", ("--volume", "-v")), PerRole()] = ()
     """Mount a claim (Kubernetes) or a folder (Docker, Apptainer) in the driver and its workers, at
     `/persistent` by default, and keep the run folder on it. Other backends mount nothing, but keep
-    the run folder in SRC, which on SSH and Ray is an absolute path on the hosts."""
+    the run folder in the folder that you name. On SSH and Ray, give its absolute path there."""
     env: Annotated[_Variables, Flag("KEY[=VALUE]", ("--env", "-e"))] = ()
     """Set a variable in the driver and its workers. With no value, pass on this shell's. An
     address with a password in it is sent as a secret."""

@@ -83,7 +83,9 @@ def log(**metrics: object) -> None:
     Raises:
         UsageError: A value is of another type.
         RovingError: The file cannot be written. In a workers' job only the first call waits for
-            the write, so it may be a later call that raises.
+            the write, so it may be a later call that raises. If the last lines are still unwritten
+            when the program ends, it exits with status 120. A replica's lines wait for room instead
+            until its group ends.
 
     Example:
         >>> roving.log(step=100, loss=0.25)

@@ -63,6 +63,11 @@ def judge_failed_stop(exit_status: int) -> Ending:
 class RunStatus:
     """How a run stands, as `Run.status` returns it.
 
+    For its hours, a Slurm job counts as its whole allocation, and a pod as its requests. Any other
+    job or worker counts as what it asked for, or as one CPU for each process. Local workers and
+    Slurm's steps add nothing to a driver that is on a cluster or has `cpu`. Queueing, pulling
+    images and installing packages do not count. A training counts all of its attempts.
+
     Example:
         status = roving.Run("train-3f2a").status()
         if status.state == "pending":

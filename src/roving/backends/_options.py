@@ -142,7 +142,10 @@ class KubernetesOptions(NamedTuple):
     ] = ""
     """A YAML file or a table that is laid over every pod. Tables merge, and so do lists of named
     tables. Tolerations are added, `null` removes, and anything else replaces. Set
-    `spec.securityContext.fsGroup` there to have one on a shared claim."""
+    `spec.securityContext.fsGroup` there to have one on a shared claim. Autoscalers are told not to
+    move pods, since a busy worker with a small request looks idle. To allow moves, set the
+    annotations `cluster-autoscaler.kubernetes.io/safe-to-evict` and `karpenter.sh/do-not-disrupt`
+    to `null`."""
     platform: Text = ""
     """What images are built for, such as `linux/arm64`. Their pods get only such nodes. By default
     it is the platform of most of the nodes that `node_selector` allows, or `linux/amd64` if you
@@ -151,8 +154,9 @@ class KubernetesOptions(NamedTuple):
     """How long an ended driver's Job is kept if no one removes it. Its files and its log stay on
     their claim. By default there is no limit, or one of an hour with `--discard`."""
     storage_class: _Name = ""
-    """The class of a run's own claim, and of the claim for large code. By default it is the
-    cluster's default class."""
+    """The class of a run's own claim, and of the claim for code of over 12 MB packed, which runs
+    share if it gives `ReadWriteMany`. By default it is the cluster's default class. A `volume`
+    holds such code instead, in `runs/.roving-code`, which you may empty when no run is going."""
     claim_size: Size = 10_240
     """The size of a run's own claim."""
     queue: Annotated[_Name, Flag("NAME")] = ""
@@ -175,8 +179,8 @@ class SlurmOptions(NamedTuple):
     queue: Annotated[_Word, _PER_ROLE] = ""
     """Another name for `partition`. It wins if both are set."""
     clusters: _Word = ""
-    """The cluster that takes the jobs, as in `sbatch --clusters`. It must share your disk. Of
-    several, or `all`, a run and its workers take the one where the run would start first. By
+    """The cluster that takes the jobs, as in `sbatch --clusters`. It must share your disk. If you
+    give several, or `all`, a run and its workers go to the one where the run would start first. By
     default it is `SLURM_CLUSTERS` or `SBATCH_CLUSTERS`."""
     account: Annotated[_Word, _PER_ROLE] = ""
     """The account that is charged, as in `sbatch --account`."""
@@ -191,13 +195,18 @@ class SlurmOptions(NamedTuple):
     setup: Annotated[tuple[str, ...], Rule("a list of shell lines", read=_list), _PER_ROLE] = ()
     """Bash lines that run first in every job. One that fails ends the job, and is shown."""
     sbatch: Annotated[_Flags, _PER_ROLE] = ()
-    """Any other options for batch jobs. They win over Roving's own. It refuses those that it must
-    decide itself: `--array`, `--wrap`, `--wait`, `--test-only`, `--export`, `--output`, `--error`,
-    `--requeue` and `--no-requeue`."""
+    """Any other options for the driver's job and for arrays of workers. Amounts of CPUs, GPUs,
+    memory and time replace Roving's, and are for each job, so on whole nodes set `workers_per_job`
+    too. `--signal=USR1@300` leaves the command 300 s to save. `--ntasks` sizes the allocation, and
+    the command still runs once. `--exclude`, `--dependency` and other `--gres` add to Roving's.
+    It refuses those that it must decide itself: `--array`, `--wrap`, `--wait`, `--test-only`,
+    `--export`, `--output`, `--error`, `--requeue` and `--no-requeue`."""
     srun: Annotated[_Flags, _PER_ROLE] = ()
     """Any other options for job steps. They come last, and so win."""
     apptainer: Annotated[_Flags, _PER_ROLE] = ()
-    """Further options for `apptainer exec`, which runs the `image`."""
+    """Further options for `apptainer exec`, which runs the `image`. The command sees the code's
+    folders, the one above the working folder, the run folder and each `volume`, but not the
+    packages in your home folder."""
     workers_as: _WorkersAs = "auto"
     """Whether workers are a job `array` or `steps` of the driver's allocation."""
     python: Annotated[FilePath, _PER_ROLE] = ""
@@ -213,7 +222,8 @@ class SshOptions(NamedTuple):
 
     hosts: Annotated[tuple[str, ...], Rule("a list of hosts", read=_hosts), _PER_ROLE] = ()
     """The hosts, by their names as `ssh` takes them. Your `~/.ssh/config`, agent and `known_hosts`
-    apply. They may share a home folder."""
+    apply. They may share a home folder. Through a ControlMaster, several workers share each job,
+    because sshd allows only ten sessions on one connection by default."""
     ssh_options: _Flags = ()
     """Options for this machine's `ssh`, such as `"-F other-config"`."""
     python: Annotated[FilePath, _PER_ROLE] = ""
@@ -231,9 +241,9 @@ class RayOptions(NamedTuple):
     """The settings of the `ray` backend."""
 
     address: Text = ""
-    """The cluster, as `HOST:6379` or `ray://HOST:10001`. If the first cannot be joined, as by
-    another user than Ray's, the second is tried. By default it is `RAY_ADDRESS`, or else `auto`.
-    `status`, `scale`, `exec`, `fetch` and `cp` need it as well as `dashboard`."""
+    """The cluster, as `HOST:6379` or `ray://HOST:10001`. If Roving cannot join in the first form,
+    as when another user runs Ray, it tries the second. By default it is `RAY_ADDRESS`, or else
+    `auto`. `status`, `scale`, `exec`, `fetch` and `cp` need it as well as `dashboard`."""
     dashboard: Text = ""
     """The address of the Jobs API. By default it is `RAY_API_SERVER_ADDRESS`, or else port 8265 of
     the cluster's host."""

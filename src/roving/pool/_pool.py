@@ -52,14 +52,15 @@ class Pool:
         context: A context from `get_context`, which fixes the workers' start method.
         min_workers: Makes the pool elastic. It keeps at least this many workers, and grows with its
             backlog up to `processes`. Jobs that are still pending five seconds after the backlog
-            has gone are cancelled.
+            has gone are cancelled. Workers that share a job go together, so more may stay.
         idle_timeout: How long an elastic pool keeps a worker that has nothing to do, in seconds or
             as a span such as "5m". The default is a minute. On its own, it implies `min_workers=0`.
         retries: How often a task may lose its worker and run again, before it ends in `WorkerLost`.
             With 0, no task runs twice.
         timeout: The seconds that a task may run, before its worker is killed and it ends in
             `TaskTimeout`. It counts from the task's own start, and each call may set its own. Tasks
-            whose timeout is under 0.2 s are not batched.
+            whose timeout is under 0.2 s are not batched. One that holds the GIL in a batch can take
+            twice its timeout to fail.
         cpu: The CPUs that each worker needs.
         gpu: The GPUs that each worker needs.
         memory: The memory that each worker needs, in MB or as a size such as "4G".
@@ -371,6 +372,9 @@ class Pool:
         A worker that has been overtaken gets smaller batches until it keeps up again, and after
         three times a notice names it. Batches wait for the pool's other tasks. Each is one task to
         `maxtasksperchild`, and a worker may keep its copy of `func` from one to the next.
+
+        A worker that is still stuck after the call is replaced. It first gets the longest of
+        `lost_after`, the call's duration and 30 times its batch's allowance, or 2 s after `close`.
 
         Args:
             func: Takes a list of items, and returns a sequence with one result for each.

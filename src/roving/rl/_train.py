@@ -101,8 +101,8 @@ def train(
     Args:
         algorithm: A name such as "ars", "es" or "ppo", which `roving train --help` lists; or a
             subclass of `Algorithm`, as itself or as "module:Class".
-        env: A Gymnasium id (`module:Id` imports first), `pettingzoo:` and an id of PettingZoo's,
-            or a function that returns an environment of either.
+        env: A Gymnasium id, `module:Id` to import the module first, `module:Class`,
+            `pettingzoo:ID`, or a function that returns an environment.
         workers: How many workers to start, or a range such as "0:64" for an elastic pool. By
             default, there is one for each CPU. The result of evolution or PPO does not depend
             on it.

@@ -78,10 +78,11 @@ class GradientSettings(AlgorithmSettings, frozen=True, kw_only=True):
     reward_clip: Positive | None = None
     """The bound on rewards that are learnt from. Reported returns are not clipped."""
     cnn: tuple[Word, ...] = ()
-    """CHANNELSxKERNELxSTRIDE for each convolution of each image, whose smaller end is its channels.
-    With the preset, a uint8 Box of 2 or 3 dimensions gets 32x8x4,64x4x2,64x3x1 and hidden=512, or
-    below 36 pixels a side 16x3x1 and hidden=128, with relu, share_layers and entropy_weight=0.01.
-    If there is no uint8 image, this applies to each Box of 2 or 3 dimensions."""
+    """The convolutions for each image, each as CHANNELSxKERNELxSTRIDE.
+    An image is a uint8 Box of 2 or 3 dimensions, or if there is none, any Box of that shape. The
+    smaller of its first and last axes holds its channels. For a uint8 image, the preset gives
+    32x8x4,64x4x2,64x3x1 and hidden=512, or 16x3x1 and hidden=128 if a side is under 36 pixels. It
+    also sets activation=relu, share_layers=true and entropy_weight=0.01."""
     network: str | None = None
     """Your own first layers in place of cnn, as module:name."""
 

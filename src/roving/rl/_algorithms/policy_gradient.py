@@ -56,11 +56,13 @@ class PolicyGradientSettings(GradientSettings, frozen=True, kw_only=True):
     extra_loss: str | None = None
     """A JAX function to add to the loss, or its module:name."""
     policies: dict[str, str] = {}  # noqa: RUF012
-    """For agents' names or patterns: a name to learn, run:RUN, module:function or random."""
+    """Who plays each agent, by the agent's name or a pattern.
+    A value is the name of a policy to learn, run:RUN, module:function or random."""
     state_critic: bool = False
     """With several agents, let each policy's critic see the environment's state() too."""
     self_play: bool | None = None
-    """Play against past selves too, and rate by matches. By default, in a zero-sum game of two."""
+    """Play against past selves too, and rate the policy by matches.
+    By default this is on in a zero-sum game of two agents."""
     opponents: Count = 16
     """In self-play, the most past policies to keep."""
     past_share: Share = 0.2

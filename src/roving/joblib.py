@@ -1,5 +1,7 @@
 """A backend for joblib, and so for scikit-learn. Importing this module registers it.
 
+Further keywords of `joblib.parallel_config`, such as `gpu`, go to the pool.
+
 Example:
     import roving.joblib
 

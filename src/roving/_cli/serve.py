@@ -75,10 +75,14 @@ def serve(
 
     --set takes the algorithm's settings. Here envs only shapes a batch, and does not limit clients.
     It also takes two more, which may change when a run resumes. An episode with no call for
-    abandon_seconds (600) is closed, and no more than max_open_episodes (10000) may be open.
+    abandon_seconds (600) is closed, and no more than max_open_episodes (10000) may be open. The
+    metrics abandoned_episodes and open_episodes count them.
 
     An evaluation is the mean return of the clients' last eval_episodes episodes. Those with a
     logged action are left out, and so are those in which apex explores most.
+
+    The server keeps up to 1,024 connections that have not sent the token, and half of ulimit -n
+    that have. It closes the oldest to make room, so a client must be ready to connect again.
     """
     from roving._runs.files import safe_name
     from roving._web.listener import Address

@@ -43,6 +43,9 @@ class Pool:
     Each worker's BLAS and OpenMP threads are capped to its share of the CPUs, unless you have set
     `OMP_NUM_THREADS` or that library's own variable.
 
+    Small tasks are batched, and sent ahead to hide the network's delay. With `retries=0` or
+    `maxtasksperchild`, a worker instead waits a round trip for each chunk.
+
     Args:
         processes: How many workers to start. The default is `cpu_count()`, divided by `cpu`; or
             as many as fit in the allocation, if the workers are to run in the driver's own.

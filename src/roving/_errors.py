@@ -72,9 +72,11 @@ class MissingExtra(RovingError, ImportError):
     """A package of one of Roving's extras is not installed."""
 
     def __init__(self, package: str, extra: str, *others: str) -> None:
+        extras = f"[{','.join((extra, *others))}]"
         super().__init__(
             f"{package} is not installed. It comes with Roving's {extra} extra: "
-            f"run `pip install '.[{','.join((extra, *others))}]'` in Roving's source folder."
+            f"run `pip install '.{extras}'` in Roving's source folder. If you installed from a "
+            f"wheel or a git URL, repeat that command with {extras} after the wheel or the name."
         )
         self._names = package, extra, *others
 

@@ -160,7 +160,8 @@ def test_without_s3fs_nothing_starts(store):
     said = train(1, "--mirror", store.url, without="s3fs", status=1)
     assert said.splitlines() == [
         "s3fs is not installed. It comes with Roving's s3 extra: "
-        "run `pip install '.[s3]'` in Roving's source folder."
+        "run `pip install '.[s3]'` in Roving's source folder. If you installed from a wheel or a "
+        "git URL, repeat that command with [s3] after the wheel or the name."
     ]
     assert not Path("runs").exists()
 

@@ -29,11 +29,11 @@ class _Settings(TypedDict, total=False):
     """The driver's network interface, by name or IPv4 address, at which Slurm's and Ray's jobs and
     invited machines call it."""
     ports: int | str
-    """The port or range that the driver listens in, as `50000-50100`."""
+    """The port or range in which the driver listens, such as `50000-50100`."""
     replica_ports: int | str
     """The range from which replicas and a ring's members get their ports."""
     warn_after: float | str
-    """How long machines may stand idle before Roving warns of the waste; 0 for never."""
+    """How long machines may stand idle before Roving warns of the waste."""
     image: str
     """Run jobs in this image."""
     base_image: str
@@ -119,7 +119,8 @@ class _Settings(TypedDict, total=False):
     ttl: float | str
     """How long an ended driver's Job is kept if no one removes it."""
     storage_class: str
-    """The class of a run's own claim, and of the claim for large code."""
+    """The class of a run's own claim, and of the claim for code of over 12 MB packed, which runs
+    share if it gives `ReadWriteMany`."""
     claim_size: float | str
     """The size of a run's own claim."""
     queue: str | int
@@ -145,7 +146,7 @@ class _Settings(TypedDict, total=False):
     setup: Sequence[str]
     """Bash lines that run first in every job."""
     sbatch: Sequence[str]
-    """Any other options for batch jobs."""
+    """Any other options for the driver's job and for arrays of workers."""
     srun: Sequence[str]
     """Any other options for job steps."""
     apptainer: Sequence[str]

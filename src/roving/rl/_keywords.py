@@ -121,8 +121,7 @@ class TrainSettings(TypedDict, total=False):
     reward_clip: float | None
     """The bound on rewards that are learnt from."""
     cnn: Sequence[str]
-    """CHANNELSxKERNELxSTRIDE for each convolution of each image, whose smaller end is its
-    channels."""
+    """The convolutions for each image, each as CHANNELSxKERNELxSTRIDE."""
     network: Callable[..., Any] | str | None
     """Your own first layers in place of cnn, as module:name."""
     batch_steps: int | float
@@ -146,11 +145,11 @@ class TrainSettings(TypedDict, total=False):
     extra_loss: Callable[..., Any] | str | None
     """A JAX function to add to the loss, or its module:name."""
     policies: Mapping[str, Any] | Mapping[str, str]
-    """For agents' names or patterns: a name to learn, run:RUN, module:function or random."""
+    """Who plays each agent, by the agent's name or a pattern."""
     state_critic: bool
     """With several agents, let each policy's critic see the environment's state() too."""
     self_play: bool | None
-    """Play against past selves too, and rate by matches."""
+    """Play against past selves too, and rate the policy by matches."""
     opponents: int | float
     """In self-play, the most past policies to keep."""
     past_share: float

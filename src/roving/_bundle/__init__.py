@@ -6,5 +6,6 @@
 - What seldom changes is installed. `requirements` and `pyproject` read what the project needs,
   `environment` turns that into the installer's files, and `recipe` and `images` build an image.
 - `programs` builds the scripts that run in a job before any of this is there.
-- `merging` puts the files that come back into the user's folder.
+- `merging` puts the files that come back into the user's folder. `user_files` opens the files there
+  without releasing the program's locks on them.
 """

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from roving import _stdlib
-from roving._bundle import credentials, merging
+from roving._bundle import credentials, merging, user_files
 from roving._bundle.library import ROVING, as_zip
 from roving._bundle.packages import Packages, Selection
 from roving._bundle.snapshot import Snapshot
@@ -357,7 +357,7 @@ def _add(
             folder = tarfile.TarInfo(name)
             folder.type, folder.mode, folder.mtime = tarfile.DIRTYPE, 0o755, _FIRST_TIME + rank
             return archive.addfile(folder)
-        with open(path, "rb") as file:
+        with user_files.opened(path) as file:
             content = file.read() if text is None else text.encode()
     except FileNotFoundError:
         return None  # An editor's, or a running program's.

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from json import detect_encoding
 from urllib.parse import quote, unquote
 
+from roving._bundle import user_files
 from roving._errors import UsageError
 
 _ADDRESS = re.compile(r"""(?P<scheme>https?://)(?P<login>[^\s/"'?#]+)@(?P<host>[\w.-]+)""")
@@ -88,7 +89,7 @@ def text_with_logins(path: str) -> str | None:
         return None
     if not os.path.isfile(path) or os.path.getsize(path) > 32 << 20:
         return None
-    with open(path, "rb") as file:
+    with user_files.opened(path) as file:
         data = file.read()
     if not any(sign in data for sign in (b"@", b"$", b"://", b":\0/\0/")):  # The last is UTF-16.
         return None
@@ -274,5 +275,5 @@ def _only_sets_a_secret(text: str) -> bool:
 
 
 def _head(path: str, size: int) -> bytes:
-    with open(path, "rb") as file:
+    with user_files.opened(path) as file:
         return file.read(size)

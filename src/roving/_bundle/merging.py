@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import filecmp
 import hashlib
 import os
 import re
@@ -20,9 +19,9 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, TypedDict
 
+from roving._bundle.user_files import are_equal, digest, has_writer, opened
 from roving._messages import counted
 from roving._runner import disk
-from roving._runner.changes import digest, has_writer
 from roving._runner.paths import (
     discard,
     free_name,
@@ -443,7 +442,7 @@ def _share_mode(source: str, path: str) -> None:
 
 def _append(source: str, path: str, start: int) -> None:
     """Append all of it or nothing. It is done in place, since a program may have the file open."""
-    with open(source, "rb") as added, open(path, "ab", 0) as file:
+    with open(source, "rb") as added, opened(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as file:
         size = file.tell()
         added.seek(start)
         try:
@@ -458,7 +457,7 @@ def _is_header(source: str, path: str, size: int) -> bool:
     """Whether a job has begun a file just as another did, which has since been appended to."""
     if os.path.islink(path) or not os.path.getsize(source) == size <= _LONGEST_HEADER:
         return False
-    with open(source, "rb") as new, open(path, "rb") as old:
+    with open(source, "rb") as new, opened(path) as old:
         return new.read() == old.read(size)
 
 
@@ -466,7 +465,7 @@ def _repeated_header(source: str, path: str) -> int:
     """The length of a table's header, if a job that found no table has written it again."""
     if not path.endswith((".csv", ".tsv")):
         return 0
-    with open(source, "rb") as new, open(path, "rb") as old:
+    with open(source, "rb") as new, opened(path) as old:
         header = new.readline(_LONGEST_HEADER)
         if header != old.readline(_LONGEST_HEADER) or _NUMBER_IN_A_ROW.search(header):
             return 0
@@ -479,8 +478,7 @@ def _are_same(first: str, second: str) -> bool:
         return False
     if os.path.islink(first) or os.path.islink(second):
         return not is_plain_folder(second) and digest(first) == digest(second)
-    filecmp.clear_cache()
-    return filecmp.cmp(first, second, shallow=False)
+    return are_equal(first, second)
 
 
 def _move(source: str, target: str) -> None:

@@ -18,7 +18,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from roving._bundle import credentials
+from roving._bundle import credentials, user_files
 from roving._bundle.chooser import Chooser
 from roving._bundle.merging import Authors
 from roving._bundle.snapshot import Snapshot
@@ -162,7 +162,7 @@ class Project:
         # Two writes within a tick of the clock may leave the same signature.
         signature = *changes.signature(facts), the_transfers().journal.numbers.get(path, 0)
         if path not in self._digests or self._digests[path][0] != signature:
-            self._digests[path] = signature, changes.digest(path)
+            self._digests[path] = signature, user_files.digest(path)
         return self._digests[path][1]
 
 

@@ -26,6 +26,7 @@ from collections import ChainMap
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from roving._bundle import user_files
 from roving._bundle.merging import LiveMerge, listed
 from roving._core import loop, reporting
 from roving._core.driver_files import MAY_HOLD_OUTPUTS, Plan, Project, folders_in, the_transfers
@@ -418,7 +419,7 @@ class JobFiles(transfer.Peer):
                 return facts
             if stat.S_ISLNK(facts.st_mode):  # It may have been shipped as what it leads to.
                 return None if self._target(name) in (None, given.digest) else facts
-            digest = self._project.digest if self._project else lambda p, _: changes.digest(p)
+            digest = self._project.digest if self._project else lambda p, _: user_files.digest(p)
             return None if digest(self._path(name), facts) == given.digest else facts
         except OSError:
             return None
@@ -462,7 +463,7 @@ class JobFiles(transfer.Peer):
                     hashed.update(piece)
                     yield piece
 
-            with transfer.open_to_read(os.path.realpath(path)) as file:
+            with user_files.opened(os.path.realpath(path), transfer.TO_READ) as file:
                 facts = os.fstat(file.fileno())
                 yield from transfer.file_packets("file", name, facts.st_mode, pieces())
             given = Given(facts.st_size, hashed.hexdigest())

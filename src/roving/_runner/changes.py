@@ -25,7 +25,7 @@ import termios
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from roving._runner import disk
 from roving._runner.paths import (
@@ -209,10 +209,10 @@ def is_hidden(path: str) -> bool:
     return False
 
 
-def has_writer(path: str, otherwise: bool) -> bool:
+def has_writer(file: IO[bytes], otherwise: bool) -> bool:
     """Whether any program has a file open to write, or `otherwise` if there is no telling."""
     if sys.platform == "linux":  # It then refuses a lease.
-        with contextlib.suppress(OSError), open(os.open(path, os.O_NONBLOCK), "rb", 0) as file:
+        with contextlib.suppress(OSError):
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would end this process.
             try:
                 fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)

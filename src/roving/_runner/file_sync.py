@@ -487,7 +487,7 @@ class FileSync(transfer.Peer):
                     return True
                 with transfer.open_to_read(path) as file:
                     is_same = before.size > _LARGEST_SENT_WHILE_OPEN or _begins_with(file, before)
-                is_open = changes.has_writer(path, name in self._open)
+                    is_open = changes.has_writer(file, name in self._open)
                 return is_same and not is_open and name not in self._notes.rewritten
         return False
 

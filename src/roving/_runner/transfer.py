@@ -23,6 +23,8 @@ from roving._runner.paths import discard, is_plain_name, partial_in
 
 CODE, RUN = "code", "run"
 PIECE_BYTES = 256 << 10
+TO_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+"""How to open a file that may just have been replaced by a link or a named pipe."""
 _WINDOW = 2 << 20
 
 
@@ -70,8 +72,7 @@ def oldest_first(found: Mapping[str, os.stat_result]) -> list[str]:
 
 
 def open_to_read(path: str) -> IO[bytes]:
-    """Open a file that may just have been replaced by a link or a named pipe."""
-    return open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0)
+    return open(os.open(path, TO_READ), "rb", 0)
 
 
 class Peer(abc.ABC):

@@ -354,3 +354,25 @@ def test_a_first_append_keeps_a_log_that_is_begun_here_at_that_moment(tmp_path, 
     monkeypatch.setattr(os, "makedirs", lambda *_, **__: log.write_text("driver's\n"))
     merge.append(str(source), "log")
     assert log.read_text() == "driver's\njob's\n"
+
+
+def test_without_inotify_each_kind_of_task_finds_the_files_written_for_it(run):
+    program = f"""
+        {NO_INOTIFY}
+        def names():
+            for text in "abc":
+                Path(text).write_text(text)
+                yield text
+        calls = (
+            lambda: pool.map(read, ["input"])[0],
+            lambda: pool.apply_async(read, ["input"], affinity=0).get(),
+            lambda: pool.map_batches(lambda names: [*map(read, names)], ["input"])[0],
+        )
+        with roving.Pool(1) as pool:
+            pool.apply(int)
+            for number, call in enumerate(calls):
+                Path("input").write_text(str(number))
+                assert call() == str(number)
+            assert list(pool.imap(read, names())) == ["a", "b", "c"]
+    """
+    assert run(program) == ""

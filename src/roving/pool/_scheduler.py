@@ -18,7 +18,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from roving._core import flush
 from roving._errors import RovingError
 from roving.pool import _results
 from roving.pool._backlog import Pace
@@ -143,7 +142,6 @@ class Scheduler:
 
     def submit(self, chunk: Chunk) -> None:
         """Add a chunk to the backlog."""
-        flush.has_new_tasks = True
         self.waiting.append(chunk)
         if self.error:
             self._fail_waiting()
@@ -154,7 +152,6 @@ class Scheduler:
 
     def submit_to_slot(self, chunk: Chunk) -> None:
         """Add a chunk that has an affinity to its slot's queue."""
-        flush.has_new_tasks = True
         self._slots.arriving.append(chunk)
         if self.error:
             self._fail_waiting()
@@ -163,7 +160,6 @@ class Scheduler:
 
     def submit_now(self, chunk: Chunk, await_reply: bool) -> None:
         """Send a chunk from this thread if a worker is idle, and otherwise `submit` it."""
-        flush.has_new_tasks = True
         if not self._idle or self.waiting or self._lock.locked() or self.result_handler.is_full:
             return self.submit(chunk)
         batch = Batch()
@@ -206,7 +202,6 @@ class Scheduler:
     def start_speculation(
         self, call: BatchResult[Any], items: list[Any], batch_size: int, evenly: bool
     ) -> None:
-        flush.has_new_tasks = True
         self.feeding.add(call)
         self._wakeup.call_soon(self._stragglers.start, call, items, batch_size, evenly)
         if self.error:
@@ -272,14 +267,16 @@ class Scheduler:
         """End every waiting task with the pool's error."""
         assert self.error
         for waiting in (self.waiting, self._slots.arriving):
-            with contextlib.suppress(IndexError):  # Another thread may take the last one.
-                while waiting:
+            while True:
+                try:
                     chunk = waiting.popleft()
-                    if self._terminated:
-                        chunk.release_references()
-                        chunk.call._abandon(self.error)
-                    else:
-                        _results.fail(chunk, self.error)
+                except IndexError:  # Another thread may take the last one.
+                    break
+                if self._terminated:
+                    chunk.release_references()
+                    chunk.call._abandon(self.error)
+                else:
+                    _results.fail(chunk, self.error)
 
     def _fail_call(self, call: PoolCall) -> None:
         """End a call that was still submitting chunks with the pool's error."""

@@ -147,7 +147,7 @@ class Speculation:
             return None
         self._cuts += 1
         start, self._next = self._next, self._next + min(size, fresh)
-        return Chunk(self.call, start, self._items[start : self._next])
+        return Chunk(self.call, start, self._items[start : self._next], is_new=start == 0)
 
     @property
     def waiting(self) -> int:

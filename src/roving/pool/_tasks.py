@@ -23,7 +23,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from roving._core import in_flight
+from roving._core import flush, in_flight
 from roving._core.wire import by_value
 from roving._core.wire.frames import LARGE, Parts, size_of
 from roving._core.wire.pickling import CallOnLoad, Handle, class_names, pack
@@ -100,7 +100,9 @@ class Chunk:
         "references", "seconds_run", "start",
     )  # fmt: skip
 
-    def __init__(self, call: PoolCall, start: int, items: list[Any]) -> None:
+    def __init__(self, call: PoolCall, start: int, items: list[Any], is_new: bool = True) -> None:
+        if is_new:  # The program may have written files for these tasks.
+            flush.has_new_tasks = True
         self.call = call
         self.start = start
         self.items = items
@@ -136,7 +138,7 @@ class Chunk:
 
     def take(self, count: int) -> Chunk:
         """Split off the first `count` tasks. The rest keep the references, since they end last."""
-        head = Chunk(self.call, self.start, self.items[:count])
+        head = Chunk(self.call, self.start, self.items[:count], is_new=False)
         head.hosts_lost = self.hosts_lost
         self.start += count
         self.items = self.items[count:]

@@ -9,7 +9,8 @@ They use the standard library alone and run on Python 3.8, since the image is th
 - `host_helper` does on a plain host what a cluster's engine would do.
 - `installer` installs a project's packages. It is one file, which is copied as it is.
 
-The other modules serve these. `changes` keeps a run's files for a fetch, and `file_sync` sends a
-worker's over the link, by the protocol in `transfer`. On a shared disk, `shared_disk` keeps later
-edits from reaching a job, with `frozen`, `workspace` and their helpers.
+The other modules serve these. `changes` keeps a run's files for a fetch. `file_sender` sends a
+worker's over the link, and `file_sync` stores the driver's, by the protocol in `transfer`. On a
+shared disk, `shared_disk` keeps later edits from reaching a job, with `frozen`, `workspace` and
+their helpers.
 """

@@ -10,6 +10,7 @@ from driver.test_files import run as run
 from roving._bundle import user_files
 
 
+@pytest.mark.slow
 @pytest.mark.one_pass
 @pytest.mark.usefixtures("supervised")
 def test_the_driver_keeps_its_locks(run):
@@ -17,7 +18,7 @@ def test_the_driver_keeps_its_locks(run):
         import fcntl, sqlite3
         def check(step):
             for name in ("db", "db-shm", "rows.csv", "notes.txt"):
-                take = f"import fcntl; fcntl.lockf(open('{name}', 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+                take = f"from fcntl import *; lockf(open('{name}', 'a'), LOCK_EX | LOCK_NB)"
                 other = subprocess.run([sys.executable, "-ISc", take], stderr=subprocess.PIPE)
                 assert b"BlockingIOError" in other.stderr, (step, name)
         database = sqlite3.connect("db", isolation_level=None)

@@ -182,7 +182,9 @@ def test_new_workers_read_the_drivers_data_and_earlier_workers_but_frozen_code(r
     """
     shipped = dict.fromkeys(("shipped", "removed", "module.py"), "old")
     shipped |= {".gitignore": "ignored/", "roving.toml": "ship_limit = 1"}
-    assert run(program, **shipped) == ""
+    said = run(program, **shipped)
+    assert said.startswith("A job has started a program without all")
+    assert "\n" not in said
 
 
 def test_a_file_that_only_the_driver_has_is_explained(run):
@@ -432,3 +434,27 @@ def test_a_worker_never_reads_the_version_that_the_driver_has_replaced(run):
     """
     shipped = {"model.pt": "old", "large": "old", ".gitignore": "*.pt"}
     assert run(program, **shipped, **{"roving.toml": "ship_limit = 1"}) == ""
+
+
+def test_appends_after_another_process_has_rewritten_a_log_are_still_appends(run):
+    program = """
+        def add():
+            write_at_home("log", "header\\ndriver\\n")
+            write("log", "worker\\n", "a")
+        with roving.Pool(1) as pool:
+            pool.apply(write, ("log", "first\\n", "a"))
+            rewrite = [sys.executable, "-c", "print('header', file=open('log', 'w'))"]
+            pool.apply(subprocess.check_call, [rewrite])
+            pool.apply(add)
+        assert read("log") == "header\\ndriver\\nworker\\n"
+    """
+    assert run(program) == ""
+
+
+def test_a_large_file_that_is_cut_by_its_name_comes_with_the_result(run):
+    program = """
+        with roving.Pool(1) as pool:
+            pool.apply(os.truncate, ("large", 2 << 20))
+            assert os.path.getsize("large") == 2 << 20
+    """
+    assert run(program, large="x" * (3 << 20)) == ""

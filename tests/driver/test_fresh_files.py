@@ -15,7 +15,7 @@ from driver.test_files import run as run
 from support import wait_until
 
 from roving._bundle.merging import LiveMerge
-from roving._runner import changes, file_sync
+from roving._runner import changes, file_sender, file_sync
 
 pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 
@@ -138,14 +138,14 @@ def test_outputs_are_not_all_sent_to_every_job(run):
                 file.truncate(20 << 20)
         def count(_):
             barrier.wait()
-            return int(subprocess.getoutput("ls out/* *.bin | wc -l"))
+            return sum(len(os.listdir(os.open(f, os.O_RDONLY))) for f in (".", "out"))  # No fetch.
         def read_all(_):
             barrier.wait()
             return len(os.listdir("out")), len(read("a.bin") + read("b.bin"))
         barrier = roving.Barrier(2)
         with roving.Pool(2) as pool:
             pool.map(produce, "ab", chunksize=1)
-            assert max(pool.map(count, "ab", chunksize=1)) <= 601 + 256
+            assert max(pool.map(count, "ab", chunksize=1)) <= 603 + 256
             assert pool.map(read_all, "ab", chunksize=1) == [(1200, 40 << 20)] * 2
     """
     assert run(program) == ""
@@ -376,3 +376,95 @@ def test_without_inotify_each_kind_of_task_finds_the_files_written_for_it(run):
             assert list(pool.imap(read, names())) == ["a", "b", "c"]
     """
     assert run(program) == ""
+
+
+@pytest.mark.slow
+def test_a_child_program_finds_all_that_was_withheld_and_no_old_copy_is_left(run):
+    program = f"""
+        {NO_ALLOWANCE}
+        def here():
+            return sorted(os.listdir(os.open(".", os.O_RDONLY)))  # This fetches nothing.
+        def spawn(line):
+            os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", line], os.environ), 0)
+        with roving.Pool(1) as reader, roving.Pool(1) as writer:
+            reader.apply(int)
+            writer.apply(write, ("log", "0", "a"))
+            assert "log" not in reader.apply(here)
+            for turn, start in enumerate((shell, os.system, spawn), 1):
+                writer.apply(write, ("log", str(turn), "a"))
+                writer.apply(write, (f"out{{turn}}/part", "job's "))
+                Path(f"input{{turn}}").write_text("driver's ")
+                reader.apply(start, [f"cat input{{turn}} out{{turn}}/* log > seen"])
+                assert read("seen") == "driver's job's old" + "0123"[: turn + 1], read("seen")
+    """
+    assert run(program, log="old") == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use", ["Path('input').read_text()", "os.read(os.open('input', 0), 9)"])
+def test_a_file_that_is_withheld_just_as_it_is_opened_is_fetched(run, use):
+    program = f"""
+        {NO_ALLOWANCE}
+        def work():
+            def pause(event, arguments):  # It runs after Roving's hook, and before the opening.
+                if event == "open" and str(arguments[0]) == "input" and pauses:
+                    pauses.pop()
+                    barrier.wait(), barrier.wait()
+            pauses = [1]
+            sys.addaudithook(pause)
+            return os.fsdecode({use})[:9]
+        barrier = roving.Barrier(2)
+        with roving.Pool(1) as pool:
+            result = pool.apply_async(work)
+            barrier.wait()
+            Path("input").write_text("new" * 50000)
+            barrier.wait()
+            assert result.get() == "new" * 3
+    """
+    assert run(program, input="old") == ""
+
+
+@pytest.mark.slow
+def test_a_database_that_cannot_be_updated_cannot_be_connected_to(run):
+    program = """
+        import sqlite3, unittest
+        def connect():
+            sys.database = sqlite3.connect("db", isolation_level=None)
+        connect()
+        sys.database.execute("create table t(x)")
+        with roving.Pool(1) as pool:
+            pool.apply(connect)
+            sys.database.execute("insert into t values(0)")
+            with unittest.TestCase().assertRaisesRegex(RuntimeError, "db has changed on the"):
+                pool.apply(connect)
+    """
+    assert run(program) == ""
+
+
+def test_a_link_is_replaced_in_one_step(run):
+    program = """
+        from roving._runner.changes import Inotify
+        def watch():
+            sys.watcher = Inotify()
+            sys.watcher.watch(".", ".", 0x200)  # deletions
+        os.symlink("a", "latest")
+        with roving.Pool(1) as pool:
+            pool.apply(watch)
+            os.symlink("b", "next")
+            os.replace("next", "latest")
+            assert pool.apply(lambda: (read("latest"), [*sys.watcher.read()])) == ("b", [])
+    """
+    assert run(program, a="a", b="b") == ""
+
+
+def test_long_notes_are_emptied_and_what_matters_of_them_is_remembered(tmp_path):
+    notes = file_sender._Notes(str(path := tmp_path / "opened"))
+    temporary = b"".join(b"-1 code/%d.tmp\0" % number for number in range(70_000))
+    path.write_bytes(b"5 code/log\0-1 code/model\0" + temporary)
+    notes.read()
+    notes.shorten(lambda name: name == "code/model")
+    assert path.stat().st_size == 0
+    path.write_bytes(b"-1 code/later\0")
+    notes.read()
+    assert notes.is_appended == {"code/log": True, "code/model": False, "code/later": False}
+    assert notes.rewritten == {"code/model", "code/later"}

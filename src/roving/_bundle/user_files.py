@@ -2,6 +2,7 @@
 
 To close any descriptor of a file releases all of a process's POSIX locks on it, such as those of
 `lockf` and SQLite. So a locked file's descriptor is kept, and used again, until the locks are gone.
+Only a lock that another thread takes between the last look and the closing can still be lost.
 """
 
 from __future__ import annotations

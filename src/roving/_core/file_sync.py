@@ -11,7 +11,8 @@ that it wrote. It overwrites only that version, and sends only the files that di
 Sending every job's output to every other would swamp the driver. So a running job is sent what it
 has asked for before unless that grows, the driver's small files that it already has, and others
 while its allowances last. The rest are *withheld*: the job gives up its old copy, and asks when
-Python needs the file.
+Python needs the file. Before it starts another program it asks for all of them, and is sent as much
+as `ship_limit` allows.
 """
 
 from __future__ import annotations
@@ -47,6 +48,8 @@ _ALLOWANCE = 16 << 20
 """What a running job is sent unasked of the driver's files, and again of other jobs'."""
 _SMALL = 64 << 10
 """The least that a file takes from an allowance."""
+_ALL_THAT_IS_LACKING = 3
+"""The depth of a request that comes before a child program starts."""
 
 
 @functools.cache
@@ -79,7 +82,10 @@ class JobFiles(transfer.Peer):
         self._lacks_files = False
         self._allowances = {True: _ALLOWANCE, False: _ALLOWANCE}
         """What is left, by whether a job wrote the file."""
-        self._changes_told, self._needed_since = 0, 0.0
+        self._left_for_programs = worker_group.backend.settings.ship_limit << 20
+        self._withheld_at_start: list[str] = []
+        self._changes_told = self._changes_given_to_programs = 0
+        self._needed_since = 0.0
         self._waiting: list[Callable[[], object]] = []
 
     def take(self, payload: bytes) -> None:
@@ -203,6 +209,7 @@ class JobFiles(transfer.Peer):
         """Yield the packets of all that the job lacks."""
         plan = self._plan(since)
         self._changes_told = self._project.changes_listed if self._project else 0
+        self._changes_given_to_programs, self._withheld_at_start = self._changes_told, plan.withheld
         for name in plan.removed:
             self._offered[name] = None
             yield packet("remove", name)
@@ -226,14 +233,8 @@ class JobFiles(transfer.Peer):
             nonlocal count
             self._waiting = []
             journal.read(self._needed_since)
-            count, roots = journal.count, self._roots().items()
-            names = (
-                f"{root}/{rest}"
-                for path in journal.after(self._changes_told)
-                for root, folder in roots
-                if (rest := below(folder, path))
-            )
-            yield from self._changes(filter(self._is_news, names), is_wanted=False)
+            count, names = journal.count, self._changed_after(self._changes_told)
+            yield from self._changes(filter(self._is_news, names), self._is_affordable)
 
         def finish() -> None:
             self._changes_told = max(count, self._changes_told)
@@ -241,6 +242,12 @@ class JobFiles(transfer.Peer):
                 each()
 
         self._send(news(), finish)
+
+    def _changed_after(self, count: int) -> Iterator[str]:
+        """Yield the names that have changed since the journal had so many changes."""
+        roots = self._roots().items()
+        for path in self._transfers.journal.after(count):
+            yield from (f"{root}/{rest}" for root, top in roots if (rest := below(top, path)))
 
     def _is_news(self, name: str) -> bool:
         """Rule out most of a flood of files without a system call."""
@@ -251,13 +258,15 @@ class JobFiles(transfer.Peer):
     def _answer(self, name: str, depth: int) -> Iterator[bytes]:
         """Yield a path that the job wants, with its entries at `depth` 1 and all below it at 2."""
         try:
-            if is_plain_name(name) and name.partition("/")[0] in self._roots():
+            if depth == _ALL_THAT_IS_LACKING:
+                yield from self._lacking()
+            elif is_plain_name(name) and name.partition("/")[0] in self._roots():
                 names = [*folders_above(name), name][1:]
                 if depth and is_plain_folder(path := self._path(name)):
                     entries = os.listdir(path) if depth == 1 else dict(changes.walk(path))
                     inside = (f"{name}/{entry}" for entry in entries)
                     names += (each for each in inside if depth > 1 or not self._has(each))
-                yield from self._changes(names, is_wanted=True)
+                yield from self._changes(names, lambda name, size: True)
                 if self._offered.get(name):
                     self._asked_for.add(name)
                 elif name not in self._offered:
@@ -268,8 +277,28 @@ class JobFiles(transfer.Peer):
             notice(f"{name.partition('/')[2]} could not be sent to the job {self._job}: {error}")
         self._write(packet("answered"))
 
-    def _changes(self, names: Iterable[str], is_wanted: bool) -> Iterator[bytes]:
-        """Yield what the job must be told of these paths. Its code stays as it was packed."""
+    def _lacking(self) -> Iterator[bytes]:
+        """Yield the files of which the job has no copy. It asks by name for the outdated ones."""
+
+        def may_go(name: str, size: int) -> bool:
+            if (left := self._left_for_programs - max(size, _SMALL)) < 0:
+                notice(
+                    "A job has started a program without all of the new files, since they are past "
+                    "`ship_limit`. If it needs one, open that in Python first, or raise the limit."
+                )
+                return False
+            self._left_for_programs = left
+            return True
+
+        names = [*self._withheld_at_start, *self._changed_after(self._changes_given_to_programs)]
+        self._withheld_at_start, self._changes_given_to_programs = [], self._transfers.journal.count
+        yield from self._changes((name for name in names if not self._has(name)), may_go)
+
+    def _changes(self, names: Iterable[str], may_go: Callable[[str, int], bool]) -> Iterator[bytes]:
+        """Yield what the job must be told of these paths. Its code stays as it was packed.
+
+        `may_go` is given a file's name and size, and says whether to send it or to withhold it.
+        """
         data = {name for name in names if not name.endswith((".py", PARTIAL))} - self._left_alone
         stale = {name: facts for name in data if (facts := self._if_stale(name))}
         for name in sorted(data - stale.keys(), reverse=True):
@@ -282,7 +311,7 @@ class JobFiles(transfer.Peer):
                     yield from self._withhold(name)
                 elif stat.S_ISDIR(stale[name].st_mode):
                     yield from (packet("left out", each) for each in self._left_out(name))
-            elif is_wanted or self._is_affordable(name, stale[name].st_size):
+            elif may_go(name, stale[name].st_size):
                 yield from self._packets(name)
             else:
                 yield from self._withhold(name)
@@ -293,7 +322,6 @@ class JobFiles(transfer.Peer):
         if not self._lacks_files or (self._has(name) and name not in self._outdated):
             self._lacks_files = True
             self._outdated.add(name)
-            # A shell can append to an outdated log, but would begin a missing one anew.
             is_log = self._has(name) and self._path(name) in self._transfers.appended
             yield packet("outdated" if is_log else "withhold", name)
 

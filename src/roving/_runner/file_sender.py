@@ -33,6 +33,7 @@ _NOTES = "opened"
 _PAUSE = 1.0
 _PAUSE_FOR_EACH_SECOND_OF_WORK = 20
 _LARGEST_SENT_WHILE_OPEN = 1 << 20
+_LONGEST_NOTES = 1 << 20
 _TAIL_BYTES = 64
 
 
@@ -56,7 +57,7 @@ class _Notes:
     """Reads what `open_hook` has noted about how files were opened."""
 
     def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_RDONLY | os.O_CREAT, 0o600)
+        self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         self._unfinished = b""
         self.is_appended: dict[str, bool] = {}
         self.rewritten: set[str] = set()
@@ -94,6 +95,16 @@ class _Notes:
     def forget(self, name: str) -> None:
         self.rewritten.discard(name)
         self.appended_from.pop(name, None)
+
+    def shorten(self, is_there: Callable[[str], object]) -> None:
+        """Empty the notes' file once it is long, and forget the rewrites of files that are gone."""
+        if os.lseek(self._fd, 0, os.SEEK_CUR) > _LONGEST_NOTES:
+            with self.complete():
+                os.ftruncate(self._fd, os.lseek(self._fd, 0, os.SEEK_SET))
+            for name, is_appended in list(self.is_appended.items()):
+                if not (is_appended or is_there(name)):
+                    del self.is_appended[name]
+                    self.forget(name)
 
 
 class FileSender(transfer.Peer):
@@ -197,6 +208,7 @@ class FileSender(transfer.Peer):
         try:
             found, gone = self._scan(self._read_events(is_last))
             self._notes.read()
+            self._notes.shorten(self._kind)
         except Exception as error:  # The round must end, since a worker's end waits for it.
             yield packet("problem", f"{CODE}/The working folder", str(error))
             return
@@ -344,7 +356,8 @@ class FileSender(transfer.Peer):
             whole, hashed = True, hashlib.sha256()
             start = min(size, notes.appended_from.get(name, size)) if is_rewritten else size
         may_wait = start == size > _LARGEST_SENT_WHILE_OPEN and whole and not is_last
-        if may_wait and name in self._open:
+        # `truncate` writes to a file without opening it, so no closing follows.
+        if may_wait and name in self._open and changes.has_writer(file, True):
             return
         self._modified.discard(name)
         notes.forget(name)

@@ -2,8 +2,9 @@
 
 The driver sends its own changes, and other jobs', while programs run here. One is refused if it
 would lose something that was written here, which `FileSender` knows. Where the driver withholds a
-new version, the old one is marked as outdated. It is removed too, unless it must stay, as one that
-is being appended to must. `open_hook` then asks for what is missing or marked, and waits.
+new version, the old one is marked as outdated and removed. It stays only if it is being written
+here, or is a log to which a child program may append. `open_hook` then asks for what is missing or
+marked, and waits.
 """
 
 from __future__ import annotations
@@ -23,10 +24,10 @@ from typing import IO, Any
 from roving._runner import changes, transfer
 from roving._runner.changes import signature
 from roving._runner.file_sender import FileSender, Version, begins_with, version_of
-from roving._runner.paths import discard
+from roving._runner.paths import discard, partial_in
 from roving._runner.transfer import packet
 
-_LEFT_OUT, _WITHHELD, _WANTED = "left-out", "withheld", "wanted"
+_LEFT_OUT, _WITHHELD, _WANTED, _HAS_PROGRAMS = "left-out", "withheld", "wanted", "has-programs"
 _LARGEST_COMPARED = 1 << 20
 _LARGEST_CHANGED_IN_PLACE = 256 << 20
 
@@ -56,22 +57,23 @@ class FileSync(FileSender):
             return os.makedirs(self._path(f"{_LEFT_OUT}/{name}"), exist_ok=True)
         if operation == "current":
             return discard(self._mark_of(name))
-        if operation == "withhold":
+        is_marked = False
+        if operation in ("withhold", "outdated"):
             self._let_programs_ask()
+            if is_marked := self._kind(name) not in (0, stat.S_IFDIR):
+                self._mark(name)  # First, for a program that is about to open it or to start one.
+        # A shell can append to an outdated log, but would begin a missing one anew.
+        if operation == "outdated" and not os.path.exists(self._path(_HAS_PROGRAMS)):
+            operation = "withhold"
         is_crossed = (operation == "file" and name in self._crossed) or (
             self._is_sending and name in self._before_round
         )
-        is_file = self._kind(name) == stat.S_IFREG
         if operation != "outdated" and not is_crossed and self._change(operation, name, source):
             self._write(packet("stored", name))
-            discard(self._mark_of(name))
-            is_marked = operation == "withhold" and is_file
-        else:
-            is_marked = self._kind(name) != stat.S_IFDIR
-        if is_marked:
-            self._let_programs_ask()
-            os.makedirs(os.path.dirname(self._mark_of(name)), exist_ok=True)
-            os.close(os.open(self._mark_of(name), os.O_CREAT, 0o600))
+            if not is_marked:
+                discard(self._mark_of(name))
+        elif self._kind(name) != stat.S_IFDIR:
+            self._mark(name)
         return None
 
     def _change(self, operation: str, name: str, source: str) -> bool:
@@ -95,16 +97,17 @@ class FileSync(FileSender):
             elif kind != stat.S_IFDIR and (kind or before):
                 if not self._is_as_driver_had_it(name):
                     return False
-                if not given:
+                if operation not in ("file", "link"):
                     os.unlink(path)
             if operation in ("file", "link", "folder"):
                 os.makedirs(path if operation == "folder" else os.path.dirname(path), exist_ok=True)
-            if operation == "link":
-                os.symlink(source, path)
+            if operation == "link":  # A program may be about to follow the old one.
+                os.symlink(source, partial := partial_in(self._folder))
+                os.rename(partial, path)
             if given and not _put(source, path, may_replace=bool(kind)):
                 return False
             self._notes.forget(name)
-            if not self._notes.is_appended.get(name):  # A program tells of its appending only once.
+            if not self._notes.is_appended.get(name):  # A program may still have it open.
                 self._notes.is_appended.pop(name, None)
             self._versions.pop(name, None)
             if given:
@@ -156,6 +159,11 @@ class FileSync(FileSender):
 
     def _mark_of(self, name: str) -> str:
         return self._path(f"{_WITHHELD}/{name}~")
+
+    def _mark(self, name: str) -> None:
+        self._let_programs_ask()
+        os.makedirs(os.path.dirname(self._mark_of(name)), exist_ok=True)
+        os.close(os.open(self._mark_of(name), os.O_CREAT, 0o600))
 
     def _let_programs_ask(self) -> None:
         """Begin to read requests, and then make the folder that tells `open_hook` to ask."""

@@ -312,6 +312,15 @@ def test_a_narrow_terminal_shows_every_figure_in_full():
     assert "…" not in screen.get()
 
 
+def test_the_list_of_verbs_is_whole_and_imports_none_of_them(project):
+    done = roving(project, "--help", command=[sys.executable, "-v", "-m", "roving"])
+    assert "import 'roving._cli' " in done.stderr
+    assert "import 'roving._cli." not in done.stderr
+    # With a verb among the words, the list comes from the verbs themselves.
+    assert done.stdout == roving(project, "--help", "ls").stdout
+    assert "Did you mean 'status'?" in roving(project, "statsu").stderr
+
+
 def test_the_version_is_the_packages(project):
     assert roving(project, "--version").stdout == f"roving {version('roving')}\n"
 

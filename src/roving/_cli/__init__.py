@@ -1,9 +1,10 @@
 """The command line: parse, call the Python layer, print. Verbs share a file by subject.
 
-Only the file of the verb that was given is imported. A verb imports an extra when it runs, so that
-`--help` needs none.
+Only the file of the verb that was given is imported, and none for the list of verbs. A verb imports
+an extra when it runs, so that its `--help` needs none.
 """
 
+import functools
 import importlib
 import os
 import signal
@@ -71,7 +72,8 @@ def main() -> None:
 def _dispatch() -> None:
     from roving.rl._extra import needs_rl_extra
 
-    app = _application(sys.argv[1:2])
+    is_verb_given = not _VERBS.keys().isdisjoint(sys.argv[1:])
+    app = _application(sys.argv[1:2], only_lists=not is_verb_given)
     # `python -m roving` finds an environment's module in the working folder; `roving` should too.
     try:
         sys.path.append(os.getcwd())
@@ -82,12 +84,13 @@ def _dispatch() -> None:
         app(prog_name="roving")
 
 
-def _application(wanted: Sequence[str] = ()) -> "Typer":
-    """Make the command with the `wanted` verbs, or with all if none of those is a verb."""
+def _application(wanted: Sequence[str] = (), only_lists: bool = False) -> "Typer":
+    """Make the command with the `wanted` verbs, or with all if none of those is a verb.
+
+    If it `only_lists` them, the verbs have their descriptions and cannot be run.
+    """
     # Imported here, since every worker imports the `roving` script and so this module.
     import typer
-
-    from roving._cli import launch
 
     app = typer.Typer(
         help="Write it for your laptop, run it on any cluster.",
@@ -99,6 +102,9 @@ def _application(wanted: Sequence[str] = ()) -> "Typer":
     )
     for verb in _VERBS.keys() & wanted or _VERBS:
         file, function = _VERBS[verb].split(".")
+        if only_lists:
+            app.command(verb, help=_docstrings(file)[function])(lambda: None)
+            continue
         module = importlib.import_module(f"{__name__}.{file}")
         app.command(
             verb,
@@ -120,9 +126,21 @@ def _application(wanted: Sequence[str] = ()) -> "Typer":
             bool, typer.Option("--version", callback=_show_version, help="Print the version.")
         ] = False,
     ) -> None:
+        from roving._cli import launch
+
         launch.registry_for_all.update({"registry": registry} if registry else {})
 
     return app
+
+
+@functools.cache
+def _docstrings(file: str) -> dict[str, str | None]:
+    """Read the docstrings of a file's functions, which is much quicker than importing it."""
+    import ast
+    import pkgutil
+
+    body = ast.parse(pkgutil.get_data(__name__, f"{file}.py") or b"").body
+    return {node.name: ast.get_docstring(node) for node in body if type(node) is ast.FunctionDef}
 
 
 def _show_version(is_asked: bool) -> None:

@@ -64,7 +64,7 @@ def test_a_targets_keys_apply_only_when_it_is_chosen(tmp_path):
 def test_pyproject_is_found_from_a_folder_below(tmp_path, monkeypatch, text):
     (tmp_path / "pyproject.toml").write_text(text)
     (tmp_path / "below").mkdir()
-    (tmp_path / "below" / "pyproject.toml").write_text("not [ ours")
+    (tmp_path / "below" / "pyproject.toml").write_text('roving = "^1"\nnot [ ours')
     monkeypatch.chdir(tmp_path / "below")
     assert load().lost_after == 3
 

@@ -18,7 +18,8 @@ OptionTypes = Callable[[str], Mapping[str, Any]]
 # each link. For one named `roving` or `roving-*` they have our prefix. These match KEY=VALUE.
 _LINK_ADDRESS = r"(\w+_)?(PORT=(tcp|udp|sctp)://.*|NAME=/[^/]+/[^/]+)"
 _LINK_DETAIL = r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_(TCP|UDP|SCTP)\w*|ENV_[^=]+)=.*"
-_MENTION = r"""(?m)tool["' \t]*\.["' \t]*roving|(^|[{,])["' \t]*roving["' \t]*[=.]"""
+# A table tool.roving is spelt with a dot, or else lies inside `[tool]` or `tool = {...}`.
+_TOOL_TABLE = r"""tool["' \t]*(\.["' \t]*roving|[]=])"""
 
 
 def load(
@@ -97,7 +98,7 @@ def _find_table() -> tuple[dict[str, Any], str]:
         if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
             # Most have no such table, and their mistakes are not ours to report.
             text = read_text(path, errors="replace")
-            if re.search(_MENTION, text) and (table := _tool_table(path)):
+            if "roving" in text and re.search(_TOOL_TABLE, text) and (table := _tool_table(path)):
                 return table, path
         if folder == os.path.dirname(folder):
             return {}, ""

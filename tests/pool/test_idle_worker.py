@@ -1,4 +1,4 @@
-"""What a pool's worker imports before its first task. Each of thousands of workers pays for it."""
+"""What a pool imports before its first task. Each of thousands of workers pays for its part."""
 
 import pytest
 
@@ -39,3 +39,21 @@ def test_an_idle_worker_imports_only_what_it_needs(scripts, request, route):
         expected |= ALSO_IN_A_JOB
     assert {name for name in loaded if name.startswith("roving.")} == expected
     assert loaded & HEAVY == set()
+
+
+def test_the_first_worker_does_not_wait_for_the_driver_to_import_asyncio(scripts, direct):
+    source = """
+        import resource, sys, roving
+
+        def on_event(event, arguments):
+            if event == "subprocess.Popen":
+                print("asyncio" in sys.modules)
+
+        # A worker would repeat a bare call.
+        _ = resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024))
+        sys.addaudithook(on_event)
+        with roving.Pool(1) as pool:
+            limits = pool.apply(resource.getrlimit, (resource.RLIMIT_NOFILE,))
+        assert limits == (1024, 1024)
+    """
+    assert scripts.output(source) == "False"

@@ -234,9 +234,18 @@ class Node:
 
     def serve(self, service: Service, key: str = "") -> Endpoint:
         """Have `service` called with each stream that is opened to the returned endpoint."""
+        endpoint = self.serve_workers(service, key)
+        self.start_routing()
+        return endpoint
+
+    def serve_workers(self, service: Service, key: str = "") -> Endpoint:
+        """Do as `serve` does, for a service that only this process's descendants can know of.
+
+        The I/O thread is left to start after the first worker, which then need not wait for asyncio
+        to be imported.
+        """
         key = key or self.new_name("s")
         self._services[key] = service
-        self.start_routing()
         return Endpoint(self.address, key)
 
     def withdraw(self, endpoint: Endpoint) -> None:

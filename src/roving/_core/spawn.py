@@ -114,6 +114,7 @@ class Child:
         self._parent_pipe = loop.private(open(holder, "wb", 0))  # noqa: SIM115
         try:
             self.process = self._start(launch, far.fileno(), held, output)
+            here.start_routing()
         except BaseException:
             near.close()
             self._parent_pipe.close()
@@ -125,7 +126,6 @@ class Child:
         if HAS_PIDFD:
             with contextlib.suppress(OSError):  # An old kernel, or a sandbox.
                 self._pidfd = os.pidfd_open(self.process.pid)
-        here.start_routing()
         loop.call(self._watch)
 
     def _start(

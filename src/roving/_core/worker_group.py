@@ -54,6 +54,7 @@ def _connect(settings: Settings | None) -> tuple[Backend, Jobs | None]:
     settings, targets = (settings, []) if settings else _init.load(_init.arguments)
     with _connecting:
         if (key := repr(settings)) not in _connected:
+            loop.raise_descriptor_limit()  # The first worker starts before the I/O thread does.
             backend, jobs = backends.create(settings, targets), None
             if settings.supervised or not backend.is_here:
                 from roving._core.jobs import Jobs

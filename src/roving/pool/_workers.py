@@ -401,7 +401,7 @@ class WorkerSet:
 
     def _start(self, external_group: WorkerGroup | None) -> None:
         worker, call_soon = WorkerState(external_group), self._call_soon
-        endpoint = here.serve(
+        endpoint = here.serve_workers(
             lambda stream, origin: call_soon(self._on_ready, worker, stream, origin),
             here.new_name(flush.TASKS),
         )

@@ -11,7 +11,6 @@ import ast
 import copy
 import dis
 import functools
-import inspect
 import itertools
 import math
 import re
@@ -33,6 +32,7 @@ from roving._core.wire.by_value import (
 
 Position = tuple[int, int]
 
+_CO_OPTIMIZED = 1  # Importing it from `inspect` would slow the start of every pool.
 _DYNAMIC_BUILTINS = {"globals", "eval", "exec"}
 _DYNAMIC_ATTRIBUTES = {"modules", "__globals__", "f_globals", "__main__", "get_type_hints"}
 _CONFIGURES = re.compile(
@@ -101,7 +101,7 @@ def _code_within(code: types.CodeType, functions: bool) -> Iterator[types.CodeTy
     yield code
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            is_function = inner.co_flags & inspect.CO_OPTIMIZED and inner.co_name[0] != "<"
+            is_function = inner.co_flags & _CO_OPTIMIZED and inner.co_name[0] != "<"
             if functions or not is_function:
                 yield from _code_within(inner, functions)
 

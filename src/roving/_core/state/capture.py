@@ -363,7 +363,7 @@ def _add_program(capture: Capture) -> Startup:
             edited[name] = False
         elif project.modified(paths[name]) != modified[name]:
             edited[name] = True
-    sources = here.serve(_send_sources, "sources")
+    sources = here.serve_workers(_send_sources, "sources")
     return startup._replace(modified=modified, sources=sources, edited=edited)
 
 

@@ -132,7 +132,7 @@ class LentDescriptor:
 
 def lend_resource_tracker() -> None:
     """Serve this process's connection to `multiprocessing`'s resource tracker, for its workers."""
-    here.serve(
+    here.serve_workers(
         lambda stream, _: _send_descriptor(stream, os.dup(_stdlib.resource_tracker_fd())), _TRACKER
     )
 

@@ -113,7 +113,7 @@ class SpawnData:
             here.withdraw(self.endpoint)
             await stored.serve(stream, origin)
 
-        self.endpoint = here.serve(hand_over)
+        self.endpoint = here.serve_workers(hand_over)
 
     def withdraw(self) -> None:
         here.withdraw(self.endpoint)

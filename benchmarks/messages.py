@@ -37,7 +37,7 @@ def figures() -> Iterator[Figure]:
         yield from compare(f"CPU to {name}", "ns", cost, at_most={STANDARD: 5})
     for name, use in (("locks", "lock"), ("Value writes", "value"), ("Array writes", "array")):
         yield from compare(
-            f"{name} while the maker computes",
+            f"{name} while their creator computes",
             "a second",
             contenders("shared_rate", use),
             at_least={STANDARD: 1 / 5},

@@ -55,7 +55,6 @@ def crowd(kind: str) -> Iterator[Figure]:
         if (row["workers at work"], row["jobs"], row["failed"]) != (WORKERS, JOBS, 0):
             raise RuntimeError(f"Not every worker played, or episodes failed: {row}")
         row["between rounds of episodes"] = row["seconds"] - row["playing"]
-        row["all else"] = row["machine"] - row["driver"] - row["supervisors"] - row["workers"]
     ideal = EPISODES * EPISODE_SECONDS / WORKERS
     yield Figure(
         f"es throughput, {WORKERS:,} workers ({kind}) in {JOBS} jobs",
@@ -63,16 +62,18 @@ def crowd(kind: str) -> Iterator[Figure]:
         "x the ideal speed",
         at_least=0.75,
         detail=f"an iteration: {typical('seconds', 'between rounds of episodes', 'reissued')}; "
-        f"its CPU seconds: {typical('driver', 'supervisors', 'workers', 'all else')}",
+        f"its CPU seconds: {typical('driver', 'supervisors', 'workers')}",
     )
     yield Figure(
-        "the driver's CPU time an iteration",
+        "the driver's CPU time for an iteration",
         [row["driver"] for row in rows],
         "s",
         detail=typical(*THREADS.values()),
     )
     yield Figure(
-        "parameters sent an iteration a job", [row["shared bytes"] / JOBS for row in rows], "bytes"
+        "parameters sent to each job in an iteration",
+        [row["shared bytes"] / JOBS for row in rows],
+        "bytes",
     )
 
 

@@ -98,9 +98,7 @@ class Meter:
 
     def _others(self) -> dict[str, float]:
         supervisors = set(psutil.Process().children()) - {self._nursery}
-        machine = psutil.cpu_times()
         return {
-            "machine": sum(machine) - machine.idle - machine.iowait,
             "supervisors": cpu_seconds(supervisors),
             "workers": cpu_seconds(self._nursery.children()),
         }

@@ -40,7 +40,8 @@ class ApexSettings(QSettings, frozen=True, kw_only=True):
 
 
 PRESETS = {
-    "Acrobot": Preset.of(1e6, n_step=10),
+    # Reaching the goal is rare at first: long targets and a small buffer make the most of it.
+    "Acrobot": Preset.of(1e6, n_step=16, learning_rate=1e-3, replay_size=50_000),
     "CartPole": Preset.of(1e6, n_step=10, learning_rate=2e-3, target_every=100, replay_size=50_000),
     "ALE": atari_preset(
         replay_size=100_000, warmup_steps=20_000, learning_rate=1e-4, target_every=1000

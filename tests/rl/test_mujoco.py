@@ -1,6 +1,9 @@
 """The MuJoCo fast path against Gymnasium itself, bit for bit."""
 
+import time
+
 import gymnasium
+import mujoco
 import numpy as np
 import pytest
 from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
@@ -122,6 +125,20 @@ def test_an_episode_that_goes_wrong_is_explained_as_on_the_general_path():
     general.env.unwrapped._healthy_reward = float("nan")
     (episode,) = fast.play_all(population_of(general), [EpisodeSpec(5)])
     assert episode.failure.summary == "gave a reward of NaN at step 1 of the episode with seed 5"
+
+
+@pytest.mark.parametrize("clock", [None, time.perf_counter])
+def test_mujoco_times_its_steps_only_if_the_user_has_given_it_a_clock(clock):
+    env = gymnasium.make("Hopper-v5").unwrapped
+    mujoco.set_mjcb_time(clock)
+    try:
+        simulations = Simulations(env, count=1, block=1)
+        simulations.reset(0, seed=0)
+        simulations.step([0])
+    finally:
+        mujoco.set_mjcb_time(None)
+    timer = simulations._simulations[0].data.timer[mujoco.mjtTimer.mjTIMER_STEP]
+    assert (timer.duration > 0) == bool(clock)
 
 
 def changed_hopper():

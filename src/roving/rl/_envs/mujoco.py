@@ -9,6 +9,7 @@ mirrors the fields which matter, so a step costs only a few memory copies beside
 are logged, and rewards are computed afterwards for hundreds of steps at once.
 """
 
+import ctypes
 import importlib
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -220,6 +221,7 @@ class Simulations:
         self.actions = self._rows[:, self._action]
         self.raw_observations = self._rows[:, self._observation]
         self._simulations = [self._new_simulation(row, fields, places) for row in self._rows]
+        _stop_profiling(self._mujoco)
 
     def _new_simulation(self, row: Array, fields: list[Field], places: list[slice]) -> _Simulation:
         data = self._mujoco.MjData(self._env.model)
@@ -351,3 +353,14 @@ class MujocoBatchEnv(BatchEnv):
 
 def _numbers(data: Any, field: Field) -> Any:
     return getattr(data, field.name).reshape(-1)[field.skip :]
+
+
+def _stop_profiling(mujoco: Any) -> None:
+    """Turn off MuJoCo's timers in this worker. They read the clock for a tenth of each step.
+
+    The C library has them off. Its bindings turn them on, in some versions with each `MjData`, and
+    take `set_mjcb_time(None)` to mean their own clock.
+    """
+    if mujoco.get_mjcb_time() is None:  # Otherwise the user has a clock of their own.
+        library = ctypes.CDLL(mujoco._callbacks.__file__)
+        ctypes.c_void_p.in_dll(library, "mjcb_time").value = None

@@ -78,7 +78,8 @@ def mean_metrics(reports: list[Metrics]) -> dict[str, Any]:
     values: dict[str, list[float]] = {}
     for metrics in reports:
         for name, value in metrics.items():
-            values.setdefault(name, []).append(float(value))
+            # By way of NumPy, since `float` takes seven times as long over an array of JAX's.
+            values.setdefault(name, []).append(float(np.asarray(value)))
     means = {name: sum(each) / len(each) for name, each in values.items()}
     # JSON has no infinity.
     return {name: mean if np.isfinite(mean) else None for name, mean in means.items()}

@@ -324,7 +324,8 @@ class GradientAlgorithm(ActorLearner[S, LearnerState]):
         """Count a rollout's steps after the update, which must normalise as the actors did."""
         observations, valid = state.observations, rollout.steps.valid
         if self.tracks_observations and valid.any():
-            space, rows = self.environment.observations, rollout.steps.observations[:-1][valid]
+            space, grid = self.environment.observations, rollout.steps.observations[:-1]
+            rows = grid.reshape(valid.size, -1).compress(valid.ravel(), axis=0)
             # With no clip, only the statistics keep such a number small for the network.
             if self._has_clients and self.settings.observation_clip:
                 observations = observations.merge(tame_moments_of(space, rows, observations))

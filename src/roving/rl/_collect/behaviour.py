@@ -121,7 +121,7 @@ class Behaviour:
         if self._spec.is_synchronous and not is_by_rows:
             backend = NUMPY._replace(dot=partial(_dot_in_blocks, draws.block, draws.offset))
         weights = dict(self._weights)
-        for name in [name for name in self._architecture.shapes if name.startswith("layers.")]:
+        for name in [name for name in weights if name.startswith("layers.")]:
             if weights[name].ndim == 1:
                 weights[name] = _tiled(weights[name], count)
             elif weights[name].size <= _MOST_COPIED and not is_by_rows:

@@ -36,7 +36,7 @@ def has_batched_form(env: Env) -> bool:
         for action in [0, 1, 0] * (_CHECKED_STEPS // 3):
             endings = batch.step(np.array([action]), ())
             observation, reward, terminated, truncated, info = single.step(action)
-            found = batch.observations[0], batch.states[:, 0], batch.take_rewards()[0, 0]
+            found = batch.observations[0], batch.states[0].ravel(), batch.take_rewards()[0, 0]
             if not all(map(np.array_equal, found, (observation, single.state, reward))):
                 return False
             if terminated or endings or truncated or info:
@@ -52,11 +52,14 @@ class CartPoleBatchEnv(BatchEnv):
     def __init__(self, env: Env, observations: NDArray[Any]) -> None:
         self.observations, count = observations, len(observations)
         self._single = single = cast(Any, without_bookkeeping(env))
-        self.states = np.zeros((4, count))
-        """Each cart's place and speed, and its pole's angle and speed."""
-        self._rows, self._rates = tuple(self.states), np.zeros((4, count))
+        # The places, the speeds and the accelerations, each of the carts and then of the poles.
+        # The views are made once, since making one costs about as much as an addition.
+        motion = np.zeros((3, 2, count))
+        self._rows, self._orders = tuple(motion.reshape(6, count)), tuple(motion)
+        self._changing, self._rates = motion[:2], motion[1:]
+        self.states, self._observed = motion[:2].T, observations.reshape(count, 2, 2)
         self._forces = np.array([-single.force_mag, single.force_mag], np.float64)
-        self._limits = np.array([[single.x_threshold], [single.theta_threshold_radians]])
+        self._limits = np.tile([[single.x_threshold], [single.theta_threshold_radians]], count)
         masses = single.masspole, single.total_mass, single.polemass_length
         # NumPy would convert a plain number anew in each operation.
         self._constants = [
@@ -69,25 +72,28 @@ class CartPoleBatchEnv(BatchEnv):
 
     def reset(self, seeds: Mapping[int, int]) -> dict[int, BaseException]:
         for index, seed in seeds.items():
-            first = np.random.default_rng(seed).uniform(*_FIRST_STATES, 4)
-            self.observations[index], self.states[:, index] = first.astype(np.float32), first
+            first = np.random.default_rng(seed).uniform(*_FIRST_STATES, (2, 2))
+            self._observed[index], self.states[index] = first.astype(np.float32), first
         return {}
 
     def step(self, actions: NDArray[Any], idle: Collection[int]) -> dict[int, Ending]:
         pole_mass, mass, moment, length, gravity, tau, four_thirds = self._constants
-        states, rates, (_, speed, angle, spin) = self.states, self._rates, self._rows
+        _, angle, _, spin, speeding, turning = self._rows
+        places, speeds, accelerations = self._orders
         cos, sin = np.cos(angle), np.sin(angle)
         push = (self._forces[actions] + moment * (spin * spin) * sin) / mass
         inertia = length * (four_thirds - pole_mass * (cos * cos) / mass)
-        rates[3] = turning = (gravity * sin - cos * push) / inertia
-        rates[1] = push - moment * turning * cos / mass
+        np.divide(gravity * sin - cos * push, inertia, turning)
+        np.subtract(push, moment * turning * cos / mass, speeding)
         if self._is_euler:
-            rates[0], rates[2] = speed, spin
+            self._changing += tau * self._rates
         else:
-            rates[::2] = states[1::2] + tau * rates[1::2]
-        states += tau * rates
-        self.observations[...] = states.T
-        self._are_outside.append(is_outside := np.abs(states[::2]) > self._limits)
+            speeds += tau * accelerations
+            places += tau * speeds
+        self._observed[...] = self.states
+        self._are_outside.append(is_outside := np.abs(places) > self._limits)
+        if not np.count_nonzero(is_outside):
+            return {}
         fallen = sorted(is_outside.nonzero()[1].tolist())
         return {index: "terminated" for index in fallen if index not in idle}
 

@@ -142,6 +142,8 @@ def decoder(space: Actions) -> Decoder:
 def batch_decoder(space: Actions) -> Decoder:
     """A function from rows of outputs to an array of their best actions. It takes one row too."""
     match space:
+        case Discrete(start=0):
+            return lambda outputs: outputs.argmax(-1)
         case Discrete(start=start):
             return lambda outputs: outputs.argmax(axis=-1) + start
         case MultiDiscrete(shape=shape, dtype=dtype):

@@ -46,7 +46,7 @@ class Model:
 
     def is_sound(self, parameters: Vector) -> bool:
         """Whether these parameters are finite, and give a deviation that does not overflow."""
-        log_std = self.weights(parameters).get(LOG_STD, 0)
+        log_std = self.weights(parameters)[LOG_STD] if LOG_STD in self.shapes else 0
         return bool(np.isfinite(parameters).all() and np.abs(log_std).max() < _LARGEST_LOG_STD)
 
     def policy(self, parameters: Vector, mean: Vector, scale: Vector) -> Policy:

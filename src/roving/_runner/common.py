@@ -134,7 +134,8 @@ def unpack(archive: IO[bytes], folder: str) -> None:
     """Extract an archive into `folder`. Nothing is checked, so it must be the user's own."""
     import tarfile  # A job on a shared disk has nothing to unpack, and should start quickly.
 
-    with tarfile.open(fileobj=archive) as opened:
+    # Its usual small reads make this a fifth slower.
+    with tarfile.open(fileobj=archive, copybufsize=128 << 10) as opened:  # type: ignore[call-overload]
         opened.extraction_filter = lambda member, path: member
         opened.extractall(folder)
 

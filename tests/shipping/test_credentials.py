@@ -235,6 +235,12 @@ def test_a_build_is_lent_nothing_that_was_not_asked_for(project, monkeypatch):
         ("https://dl.cloudsmith.io", f"/{FAKE[:16]}", "/team/repo/python/simple/"),
         ("https://pypi.fury.io", f"/{FAKE[:20]}", "/team/"),
         ("https://conda.invalid", f"/t/me-{'0a1b-' * 7}c", "/channel"),
+        ("https://index.invalid", f"/priv/{'0a1b' * 12}", "/team/repo/pypi/simple"),
+        ("https://index.invalid/F/feed", "/auth/0a1b0a1b-0a1b-0a1b-0a1b-0a1b0a1b0a1b", "/python/"),
+        ("https://index.invalid/api", f"/token/a_{FAKE[:24]}", "/simple"),
+        ("https://index.invalid/six.whl?a=b&private_token=", FAKE[:20], "#egg=six"),
+        ("https://git.invalid", "", f"/team/auth/{'0a1b' * 10}/six.zip"),
+        ("https://index.invalid", "", "/auth/Nightly-Builds-For-CUDA-12/simple"),
         ("https://dl.cloudsmith.io", "", "/public/team/repo/python/simple/"),
         ("https://pypi.fury.io", "", "/a-team-with-a-long-name/-/ver_1/six.whl"),
         ("https://git.invalid", "", f"/t/archive/{'0a1b' * 10}/six.zip"),
@@ -247,6 +253,7 @@ def test_a_token_in_a_path_goes_to_the_installer_alone(project, start, token, en
     assert sent["requirements.txt"].decode() == f"-i {start}{end}\nsix"
     assert sent["more.txt"].decode("utf-8" if token else "utf-16") == f"-i {start}{end}\n"
     assert line.strip().encode() in b"".join(plan(root).files.values())
+    assert credentials.hidden(line) == f"-i {start}{token and '/****'}{end}\n"
 
 
 def test_two_logins_for_one_host_are_refused(project):

@@ -23,12 +23,16 @@ _ADDRESS = re.compile(r"""(?P<scheme>https?://)(?P<login>[^\s/"'?#]+)@(?P<host>[
 _TOKEN_IN_PATH = re.compile(
     rb"https?://[\w.:@/-]{1,200}?/(?:t/|(?![0-9a-f]{60}/)(?=(?:[a-z]*[A-Z\d]){3}))[\w-]{16,}/"
 )
-# Only where the service's form says that it is a token, since a guess could spoil a public address.
+# Only where the address says that it is a token, since a guess could spoil a public one. Forty
+# hexadecimal digits are a commit, and some public indexes have one for each.
 _KNOWN_TOKEN = re.compile(
     r"""
     (https?://dl\.cloudsmith\.io)/(?!public/|basic/)[\w-]+(?=/)
     | (https?://(?:pypi|repo)\.fury\.io)/[\w-]{20,}(?=/(?!-/)[\w-])
     | (https?://[\w.:-]+)/t/(?:\w\w-)?[0-9a-f-]{32,}(?=/)
+    | (https?://[\w.:/-]{1,200}?)/(?:t|token|auth|priv)/(?![0-9a-f]{40}/)(?=(?:[a-z_-]*[A-Z\d]){3})
+      (?:[\w-]*[^\W_]{16}[\w-]*|[0-9a-f-]{36})(?=/)
+    | (https?://[^\s"'#?]+\?(?:[^\s"'#]*&)?(?:\w+_)?token=)[\w.-]{16,}
     """,
     re.VERBOSE,
 )
@@ -64,8 +68,8 @@ def has_password(text: str) -> bool:
 
 
 def has_token_in_path(data: bytes) -> bool:
-    """Whether an address has what looks like a token among the folders of its path."""
-    return bool(_TOKEN_IN_PATH.search(data))
+    """Whether an address has what looks like a token in its path or its query."""
+    return bool(_TOKEN_IN_PATH.search(data) or _KNOWN_TOKEN.search(data.decode(errors="replace")))
 
 
 def removed(text: str) -> str:
@@ -73,11 +77,12 @@ def removed(text: str) -> str:
     text = _ADDRESS.sub(
         lambda found: found[0] if _is_placeholder(found) else found["scheme"] + found["host"], text
     )
-    return _KNOWN_TOKEN.sub(r"\1\2\3", text)
+    return _KNOWN_TOKEN.sub(r"\1\2\3\4\5", text)
 
 
 def hidden(text: str) -> str:
     """Return the text with its logins masked, for showing."""
+    text = _KNOWN_TOKEN.sub(r"\1\2\3\4\5/****", text)
     return _ADDRESS.sub(
         lambda found: found[0] if _is_placeholder(found) else found.expand(r"\1****@\3"), text
     )

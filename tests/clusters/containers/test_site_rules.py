@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 
 import pytest
 from engines import (
@@ -65,6 +66,21 @@ def test_a_pool_gets_the_limits_that_a_quota_demands_and_runs_with_what_fits(use
             assert pool.apply(abs, (-1,)) == 1
             eventually(lambda: len(workers_resources()) == 2)
             assert workers_resources()[0]["limits"] == {"cpu": "500m", "memory": "2Gi"}
+
+
+def test_a_script_that_is_killed_leaves_no_job_waiting_for_a_quota(user):
+    program = f"""if True:
+        import roving
+        roving.init("kubernetes", image={BASE_IMAGE!r})
+        with roving.Pool(8) as pool:
+            input(f"{{pool.apply(int)}}\\n")
+    """
+    with rule("ResourceQuota", hard={"pods": "1"}):
+        script = user.start(python=["-c", program])
+        assert script.stdout.readline() == "0\n"
+        script.terminate()
+        assert script.wait() == -signal.SIGTERM
+        eventually(lambda: not roving_objects(), "its Job to be deleted", 60)
 
 
 @pytest.mark.long

@@ -7,11 +7,15 @@ a Job of its own, and a pool runs with what fits. A role's replicas need each ot
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
+import subprocess
+import sys
 import time
 from collections.abc import Collection
 
+from roving._interpreter import python_command
 from roving._messages import notice
 from roving._variables import RUN_ID
 from roving.backends import EVERY_ADDRESS, EngineError, JobSpec, JobStatus, WorkerJobs
@@ -21,7 +25,10 @@ from roving.backends._kubernetes.api import Object
 from roving.backends._kubernetes.cluster import Cluster, PodWatcher
 from roving.backends._kubernetes.manifests import job_name
 from roving.backends._kubernetes.no_restarts import CONTAINER
+from roving.backends._options import KubernetesOptions
 
+# It reads until the driver ends, by SIGKILL too. The last line selects the Jobs that were left.
+_WATCHDOG = 'trap "" TERM; left=$(tail -n 1); [ -z "$left" ] || exec "$@" "$left"'
 _SECONDS_UNEXPLAINED = 2.0
 _LONGEST_BETWEEN_WARNINGS = 30.0
 _BEHIND_DRIVER = (
@@ -66,9 +73,10 @@ class KubernetesWorkers(WorkerJobs):
 
     @api.quota_as_full_queue()
     def submit(self, spec: JobSpec, count: int) -> list[str]:
+        selector = f"{manifests.OWNER}={self._labels[manifests.OWNER]}"
         if not self._watcher:
-            selector = f"{manifests.OWNER}={self._labels[manifests.OWNER]}"
             self._watcher = PodWatcher(self._cluster.api, selector, self._on_pod)
+        self._tell_watchdog(selector)
         name, ids = job_name(spec.name), [f"{spec.name}-{number}" for number in range(count)]
         secrets = manifests.in_secrets(f"{name}-packages", self._cluster.packages)
         packages = [*secrets] or os.environ.get(manifests.POD_PACKAGES, "").split()
@@ -226,6 +234,37 @@ class KubernetesWorkers(WorkerJobs):
                 doomed.append(f"pods/{pod}")
         for path in doomed:
             self._cluster.api.delete(path)
+        if doomed and not self._wanted:
+            self._tell_watchdog("")
+
+    def _tell_watchdog(self, selector: str) -> None:
+        if manifests.POD_UID not in os.environ:  # There it would end with the driver's container.
+            assert self._watchdog.stdin
+            with contextlib.suppress(BrokenPipeError):
+                self._watchdog.stdin.write(f"{selector}\n".encode())
+
+    @functools.cached_property
+    def _watchdog(self) -> subprocess.Popen[bytes]:
+        """A shell that deletes the Jobs of a driver that is killed.
+
+        A pod that has started ends with its driver, but one that waits would keep its place.
+        """
+        place = self._cluster.api.context, self._cluster.api.namespace
+        return subprocess.Popen(
+            [
+                "sh",
+                "-c",
+                _WATCHDOG,
+                "roving",
+                *python_command(sys.executable, [], __name__),
+                *place,
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
 
     def relay(self, job_id: str, port: int, stream: socket.socket) -> None:
         try:
@@ -234,3 +273,10 @@ class KubernetesWorkers(WorkerJobs):
             if refusal.status in (401, 403):
                 raise
             raise ConnectionError(str(refusal)) from None
+
+
+def main(context: str, namespace: str, selector: str) -> None:
+    """Delete the Jobs that a dead driver has left."""
+    client = api.Api(KubernetesOptions(context=context, namespace=namespace))
+    for job in client.items("jobs", labelSelector=selector):
+        client.delete(f"jobs/{job['metadata']['name']}")

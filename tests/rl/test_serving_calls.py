@@ -385,3 +385,31 @@ def test_logged_actions_train_the_policy_only_where_it_has_no_steps_of_its_own(t
     assert values.any()
     assert policy == pytest.approx(other_policy)
     assert change_after(8, 0)[0] != pytest.approx(change_after(8, 1)[0])
+
+
+@pytest.mark.parametrize(
+    ("sent", "counted"),
+    [
+        ([[1, 2, 1, 2], [1, -1e6, 1e9, 1]], [1, 2, 1, 2, 1, -2, 2, 1]),
+        ([[1, 2], [1, 1e6], [1e6, 1, 1, 1]], [1, 2, 1, 2, 1e6, 1, 1, 1]),
+        ([[0, 0, 0, 0], [0, 0, 0, 1e6]], [0] * 7 + [1e6]),
+        ([[1, 2, 1, 2], [1, 150, 1, 1]], [1, 2, 1, 2, 1, 150, 1, 1]),
+        ([[1], [1e6] * 1015], [1e6] * 8),
+    ],
+    ids=["wild", "jackpot again", "sparse", "large", "endless"],
+)
+def test_one_episodes_wild_rewards_do_not_set_the_scale(tmp_path, sent, counted):
+    desk, rollouts = Desk(tmp_path, gamma=0), []
+    for rewards in sent:
+        desk("start_episode")
+        for reward in rewards:
+            desk("get_action", observation=[0])
+            desk("log_returns", reward=reward)
+        assert desk("end_episode")["return"] == sum(rewards)
+    while desk.clients.queue_depth:
+        rollouts.append(desk.clients.take())
+    algorithm = desk.clients.algorithm
+    algorithm.learn = lambda state, rollout: (state, {})
+    state, _ = algorithm.learn_batch(algorithm.initial_state(), rollouts[-1])
+    mean, scale = state.returns.normaliser(1e-3)
+    assert (mean[0], 1 / scale[0]) == pytest.approx((np.mean(counted), max(np.std(counted), 1e-3)))

@@ -166,11 +166,18 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
 
 
 class ReturnAccumulator:
-    """Adds up the rewards of one episode."""
+    """Adds up the rewards of one episode.
 
-    def __init__(self, gamma: float, clip: float | None) -> None:
-        self._gamma, self._clip = gamma, clip
-        self.total = self._discounted = 0.0
+    `usual` is the size of the largest reward of other episodes, or 0. In the discounted sums, from
+    which rewards get their scale, one that is far larger counts as that. So a simulator that blows
+    up once leaves the scale alone, and a jackpot moves it from its second time on.
+    """
+
+    _WILD = 100
+
+    def __init__(self, gamma: float, clip: float | None, usual: float = 0.0) -> None:
+        self._gamma, self._clip, self.usual = gamma, clip, usual
+        self.total = self.largest = self._discounted = 0.0
         self.steps = 0
 
     def add(self, rewards: list[float]) -> tuple[list[float], list[float]]:
@@ -181,6 +188,9 @@ class ReturnAccumulator:
         if clip := self._clip:
             rewards = [min(max(reward, -clip), clip) for reward in rewards]
         for reward in rewards:
+            self.largest = max(self.largest, size := abs(reward))
+            if size > self._WILD * self.usual > 0:
+                reward = reward / size * self.usual
             discounted.append(running := gamma * running + reward)
         self.total, self._discounted = total, running
         self.steps += len(rewards)

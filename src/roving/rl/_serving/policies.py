@@ -26,6 +26,8 @@ from roving.rl._training.algorithm import RunConfig
 
 # Where actors explore differently, as in Ape-X, episodes take turns at being this many actors.
 _ACTORS = 8
+# An episode may never end, so its rewards also count as usual after so many steps.
+_LONG_EPISODE = 1000
 
 
 class ActionRequest(NamedTuple):
@@ -96,6 +98,7 @@ class Clients:
         self._actors = itertools.cycle(range(_ACTORS))
         self._judged: deque[Episode] = deque(maxlen=config.settings.eval_episodes)
         self._judging = threading.Lock()
+        self._largest_reward = 0.0
 
     def _epsilon(self, actor: int) -> float:
         return self._rollouts.exploration.epsilon(actor, _ACTORS, self._behaviour.version)
@@ -133,7 +136,8 @@ class Clients:
     # For the service.
 
     def begin(self, training_enabled: bool) -> OpenEpisode:
-        accumulator = ReturnAccumulator(self._rollouts.gamma, self._rollouts.reward_clip)
+        spec = self._rollouts
+        accumulator = ReturnAccumulator(spec.gamma, spec.reward_clip, self._largest_reward)
         epsilon = self._epsilon(next(self._actors)) if training_enabled else 0.0
         explores_most = epsilon > self._epsilon(_ACTORS // 2)
         return OpenEpisode(accumulator, training_enabled, epsilon, explores_most)
@@ -163,6 +167,9 @@ class Clients:
     def learn_from(self, episode: OpenEpisode, step: Step, is_last: bool) -> None:
         """Keep a finished step of an episode that trains."""
         total, steps = episode.accumulator.total, episode.accumulator.steps
+        if is_last or not steps % _LONG_EPISODE:
+            self._largest_reward = max(self._largest_reward, episode.accumulator.largest)
+        episode.accumulator.usual = self._largest_reward
         finished = Episode(total, steps) if is_last else None
         if finished and not (episode.has_logged_actions or episode.explores_most):
             with self._judging:

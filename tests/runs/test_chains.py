@@ -170,6 +170,33 @@ def gate_here():
     return GATE.replace("go", os.path.abspath("go"), 1)
 
 
+@pytest.mark.slow
+def test_a_follower_in_a_copy_has_the_ignored_files_that_a_local_run_wrote(host):
+    Path(".gitignore").write_text("data\nruns\n*.pt\n.env\n")
+    Path(".rovingignore").write_text("scratch.pt")
+    Path("data").mkdir()
+    Path("data/before").touch()
+    script = """
+        mkdir -p data/new runs/board; touch -t 200001010000 data/new/unpacked
+        touch model.pt scratch.pt .env runs/board/events
+    """
+    first = shell(script, on="local", name="first")
+    first.result()
+    record = Path("runs/first/run.json").stat()
+    wait_until(lambda: Path("later.pt").touch() or os.stat("later.pt").st_mtime > record.st_mtime)
+    last = shell("find . -type f ! -path './runs/first/*'", after=first)
+    last.result()
+    assert set(last.logs().split()) - {"./.gitignore", "./.rovingignore", "./roving.toml"} == {
+        "./data/new/unpacked",
+        "./model.pt",
+        "./runs/board/events",
+    }
+    large = shell("head -c 2000000 /dev/zero >large.pt", on="local")
+    large.result()
+    with pytest.raises(roving.UsageError, match=r"large\.pt\) are past `ship_limit`"):
+        shell("true", after=large, ship_limit=1)
+
+
 @pytest.mark.long
 def test_a_controller_reads_the_files_of_a_run_that_have_come_home_meanwhile(host):
     Path("doomed").touch()

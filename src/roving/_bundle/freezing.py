@@ -112,6 +112,11 @@ def lay_out(bundle: bytes, manifest: Mapping[str, Any], folder: str) -> None:
         disk.write_json(os.path.join(home(), _RECENT), recent)
 
 
+def is_snapshot(folder: str) -> bool:
+    """Whether `lay_out` made this folder."""
+    return all(os.path.exists(os.path.join(folder, name)) for name in (".rovingignore", _DIGESTS))
+
+
 def _recent() -> list[str]:
     try:
         return [*filter(os.path.isdir, json_of(os.path.join(home(), _RECENT), []))]

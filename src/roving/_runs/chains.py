@@ -5,17 +5,20 @@ the same: its code is frozen when it is submitted, and its data is packed when i
 """
 
 import os
+import stat
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from roving._bundle import bundle, merging
+from roving._bundle import bundle, freezing, merging
 from roving._bundle.snapshot import PAST_THE_LIMIT, Snapshot
 from roving._errors import RovingError, UsageError
 from roving._messages import counted, describe_size, first_few, inform, notice
-from roving._runner.paths import size_and_time
+from roving._runner import changes
+from roving._runner.paths import is_run_folder, size_and_time
 from roving._runner.predecessors import why_cancelled
 from roving._runs import index, lookup, outputs, sweep_controllers, sweep_record
 from roving._runs.checkpoints import is_segment
@@ -25,6 +28,7 @@ from roving._runs.lease import live_holder
 from roving._runs.record import read_record
 from roving._runs.status import LIVE
 from roving._runs.tracker import Tracker, pause
+from roving._variables import home
 from roving.backends import Backend, DriverSpec
 
 
@@ -266,13 +270,43 @@ def with_results(
     # The runs that are left out may be the ones to write what is to be included.
     wanted = filter(os.path.exists, settings.include) if without else settings.include
     include = [*filter(os.path.exists, shipped), *wanted]
-    snapshot = Snapshot(root, include, settings.ship_limit, volumes, results)
-    written = merging.delivered(root, {run.entry.id for run in (*runs, *further)})
+    in_place = [*_written_in_place(root, [*runs, *further])]
+    snapshot = Snapshot(root, include, settings.ship_limit, volumes, [*in_place, *results])
+    written = in_place + merging.delivered(root, {run.entry.id for run in (*runs, *further)})
     if left := [name for name in written if snapshot.skipped.get(name) == PAST_THE_LIMIT]:
-        raise _too_large(first_few(left), settings.ship_limit)
+        advice = " Name those that the follower does not need in .rovingignore."
+        raise _too_large(first_few(left), settings.ship_limit, advice)
     room = (settings.ship_limit << 20) - snapshot.size
     folders = _folders_that_fit(nearest, earlier, room, settings.ship_limit)
-    return bundle.with_data(code, snapshot, results, folders)
+    return bundle.with_data(code, snapshot, [*results, *snapshot.results], folders)
+
+
+def _written_in_place(root: str, runs: Sequence[Tracker]) -> Iterator[str]:
+    """Yield the files that were written while one of these runs worked in the folder itself."""
+    spans, private = [], [home()]
+    for run in (run for run in runs if run.backend.storage.is_shared and not run.entry.sweep):
+        if (record := read_record(folder := Path(run.entry.local))) and record.created:
+            began = max(datetime.fromisoformat(record.created).timestamp(), run.entry.created)
+            spans.append((began, (folder / "run.json").stat().st_mtime))
+            private.append(run.entry.settings.get("job_folder") or home())
+    private = [os.path.realpath(os.path.expanduser(path)) for path in private]
+
+    def is_users(path: str, facts: os.stat_result) -> bool:
+        is_rovings = stat.S_ISDIR(facts.st_mode) and (
+            path in private or is_run_folder(path) or freezing.is_snapshot(path)
+        )
+        return not is_rovings and changes.is_wanted(path, facts)
+
+    folders = {"": os.stat(root).st_ctime}
+    for name, facts in changes.walk(root, is_users) if spans else ():
+        if stat.S_ISDIR(facts.st_mode):
+            folders[name] = facts.st_ctime
+            continue
+        # What is unpacked or downloaded has an old mtime. A hard link to a file also gives it a
+        # new ctime, but does not change its folder.
+        arrived = min(facts.st_ctime, folders[os.path.dirname(name)])
+        if any(began <= at <= ended for began, ended in spans for at in (facts.st_mtime, arrived)):
+            yield name
 
 
 def _folders_that_fit(
@@ -317,8 +351,8 @@ def _size_of(paths: Iterable[str]) -> int:
     return sum(facts[0] for facts in map(size_and_time, paths) if facts)
 
 
-def _too_large(what: str, megabytes: int) -> UsageError:
+def _too_large(what: str, megabytes: int, advice: str = "") -> UsageError:
     return UsageError(
         f"Its predecessors' files ({what}) are past `ship_limit`, which is {megabytes:,} MB. "
-        "Raise that, or have the runs keep their files on a volume."
+        f"Raise that, or have the runs keep their files on a volume.{advice}"
     )

@@ -46,11 +46,12 @@ STAND_IN = ".roving-frozen"
 _SCRIPTS = {".sh", ".bash", ".zsh", ".sbatch", ".slurm", ".r", ".jl", ".lua", ".pl", ".rb"}
 _SOURCES = {
     ".c", ".cc", ".cpp", ".cxx", ".h", ".hpp", ".cu", ".cuh", ".f", ".f90", ".pyx", ".pxd", ".rs",
-    ".go", ".java", ".js", ".m", ".sql", ".awk", ".mk", ".smk",
+    ".go", ".java", ".js", ".m", ".sql", ".awk", ".mk", ".smk", ".proto", ".fbs", ".thrift",
     "makefile", "cmakelists.txt", "snakefile",
 }  # fmt: skip
 _SETTINGS = {".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet", ".ipynb"}
 _JSON_SETTINGS = re.compile(r"(conf|setting).*\.json$", re.IGNORECASE)
+_GENERATED = re.compile(r"^#.*generated (by|from)\b", re.IGNORECASE | re.MULTILINE)
 _LARGEST_TEXT, _LARGEST_PROGRAM = 1 << 20, 32 << 20
 _COMPILED = b"\x7fELF", b"\xcf\xfa\xed\xfe"  # Linux's and macOS's.
 _LOADERS = (
@@ -106,6 +107,8 @@ class FrozenCode:
         self.folder, self.workspace = folder, workspace
         self.written = edits and f"{edits}.written"
         """A folder that has an empty file for each frozen module that the run has written."""
+        self._start = edits or os.path.join(folder, MANIFEST)
+        """A file whose time is the run's first start, or when a plain script froze its code."""
         with open(os.path.join(folder, MANIFEST), encoding="utf-8") as file:
             self.manifest: dict[str, Any] = json.load(file)
         self.origins: dict[str, str] = self.manifest["origins"]
@@ -129,8 +132,19 @@ class FrozenCode:
             rest = below(origin, real)
             if rest is not None and os.path.exists(copy := os.path.join(self.folder, name, rest)):
                 is_thawed = self.written and os.path.isfile(os.path.join(self.written, name, rest))
-                return None if is_thawed else copy
+                return None if is_thawed or self._is_regenerated(real) else copy
         return None
+
+    def _is_regenerated(self, path: str) -> bool:
+        """Whether a program such as `protoc` has written this module since the run began.
+
+        Only its header tells that from an edit of the user's.
+        """
+        with contextlib.suppress(OSError):
+            is_in_place = path.endswith(".py") and not self.workspace
+            if is_in_place and os.path.getmtime(path) >= os.path.getmtime(self._start):
+                return bool(_GENERATED.search(_read(path)[:500].decode(errors="replace")))
+        return False
 
     def thaw(self, path: str) -> None:
         """Have all of the run's processes read this module in place from now on."""

@@ -24,7 +24,9 @@ _WITHOUT_HOOKS = re.compile(r"python[\d.]*['\", ]+(-\w+['\", ]+)*-[A-Za-z]*[IES]
 _LEAVES_PYTHON = re.compile(r"subprocess|os\.(system|popen|spawn|exec)|ctypes")
 _STARTS_A_PROGRAM = {"system", "popen", "Popen", "run", "call", "check_call", "check_output"}
 _RUN_BY_BASH = re.compile(r"^bash +[^-\s]\S*")
-_BUILDS = {"make", "cmake", "ninja", "cc", "gcc", "g++", "clang", "nvcc", "gfortran", "cargo"}
+_BUILDS = {
+    "make", "cmake", "ninja", "cc", "gcc", "g++", "clang", "nvcc", "gfortran", "cargo", "protoc",
+}  # fmt: skip
 _COMPRESSES = re.compile(r"(g|b)(un)?zip2?\s|(un)?xz\s")
 _WALKS_HERE = re.compile(r"(find|tar|zip|rsync|grep|cp)\s(.*\s)?\./?(\s|$)")
 _BETWEEN_COMMANDS = re.compile(r"[\n;|&<`]|\$\(|(?=>)")

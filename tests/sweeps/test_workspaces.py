@@ -10,6 +10,7 @@ import textwrap
 import venv
 from importlib import util
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from support import wait_until
@@ -116,7 +117,12 @@ def test_what_a_run_writes_is_in_its_own_folder_and_never_in_the_project():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("folder", "script"), [(".", "uv sync && uv run train.py"), ("sub", "cd sub; uv run train.py")]
+    ("folder", "script"),
+    [
+        (".", "uv sync && uv run train.py"),
+        ("sub", "cd sub; uv run train.py"),
+        (".", "uv pip install -p .venv -e . && .venv/bin/python train.py"),
+    ],
 )
 def test_uv_leaves_the_users_environment_pointing_at_the_users_folder(folder, script, monkeypatch):
     for name, value in {"OFFLINE": "1", "NO_CACHE": "1", "PYTHON": sys.executable}.items():
@@ -137,6 +143,22 @@ def test_uv_leaves_the_users_environment_pointing_at_the_users_folder(folder, sc
     assert [*Path().rglob("made")] == [Path(f"runs/s/n=1/{folder}/src/net/made")]
     (link,) = Path(folder).glob(".venv/lib/*/site-packages/net.pth")
     assert Path(link.read_text().strip()) == Path(folder, "src").resolve()
+    source = json.loads(link.with_name("net-1.dist-info").joinpath("direct_url.json").read_text())
+    assert unquote(source["url"]) == f"file://{Path(folder).resolve()}"
+
+
+@pytest.mark.slow
+def test_a_run_imports_its_own_copy_while_an_install_points_at_another_runs(project, tmp_path):
+    write({"src/net/__init__.py": ""})
+    (other := tmp_path / "other").mkdir()
+    script = f"""
+        copy={other}/.work/root/${{PWD#*/.work/root/}}
+        mkdir -p "$copy"; cp -r src "$copy"
+        PYTHONPATH=$copy/src python -c "import net; open(net.__path__[0] + '/made', 'w')"
+    """
+    write({"job.sh": script})
+    sweep("--grid=n=1", "-e", "N={n}", "sh", "job.sh")
+    assert [*tmp_path.rglob("made")] == [project / "runs/s/n=1/src/net/made"]
 
 
 @pytest.mark.slow

@@ -8,12 +8,16 @@ name the run folder already has, such as `run.json`.
 from __future__ import annotations
 
 import contextlib
+import glob
+import json
 import os
 import re
 import shutil
 import stat
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from roving._runner import changes, disk
 from roving._runner.copy_on_write import STATE
@@ -32,6 +36,8 @@ RECEIPTS = ".files.json"
 """A file in the run folder that says where each file of the workspace went, or "" if deleted."""
 _WARNINGS = "logs/.warnings.json"
 _MOST_WARNINGS = 5
+_INSTALLED_FROM = "lib/python*/site-packages/*.dist-info/direct_url.json"
+_POINTER = r"[^/]+\.pth|_[^/]+\.py"  # The second is a build backend's import hook.
 _ROVINGS_OWN = re.compile(
     r"""run\.json | metrics\.jsonl | events\.jsonl | (attempts|earlier|conflicts|\.work)(/.*)?
     | \.files\.json | logs/(output-\d+\.log|job-.*\.log|driver-\d+\.log|\..*)""",
@@ -79,6 +85,11 @@ class _Collector:
         self._notices: list[str] = []
 
     def collect(self) -> list[str]:
+        root = os.path.join(self._top, "root")
+        for prefix in self._state.get("environments", ()):
+            for record in glob.glob(os.path.join(glob.escape(prefix), _INSTALLED_FROM)):
+                for copy in {root, os.path.realpath(root)}:
+                    self._repoint(Path(record), copy)
         renamed = self._copy_renamed_links()
         if self._state["is_apart"]:
             self._move_to_run_folder()
@@ -94,6 +105,22 @@ class _Collector:
         if shared:
             disk.write_json(os.path.join(self._run_folder, _WARNINGS), shared)
         return self._notices + shared
+
+    def _repoint(self, record: Path, copy: str) -> None:
+        """Point an editable install in `copy`, which is about to go, at the user's own folder."""
+        origin = os.path.join(self._state["above"]["."], "")
+        # Another run may be installing it just now, and will then do this itself.
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            source = json.loads(record.read_bytes())
+            name = below(copy, os.path.normpath(unquote(source["url"]).replace("file://", "", 1)))
+            if name is None or not source["dir_info"]["editable"]:
+                return
+            for line in record.with_name("RECORD").read_text("utf-8").splitlines():
+                if re.fullmatch(_POINTER, file := line.partition(",")[0]):
+                    text = (path := record.parents[1] / file).read_bytes()
+                    text = text.replace(os.fsencode(f"{copy}/"), os.fsencode(origin))
+                    disk.write_whole(str(path), text)
+            disk.write_json(str(record), {**source, "url": Path(origin, name).as_uri()})
 
     def _paths(self, name: str) -> tuple[str, str]:
         """Return a name's path in the workspace, and in the user's folder."""

@@ -40,6 +40,10 @@ def install(workspace: str, origin: str) -> None:
     """Watch this Python's use of files in the workspace."""
     if not (state := json_of(os.path.join(workspace, STATE))):
         return
+    # Until it ends, another run may have the environment's editable install point at its own copy.
+    _, mark, rest = workspace.rpartition("/.work/root/")
+    anothers = re.compile(f".*{re.escape(mark + rest)}(?=/|$)")
+    sys.path[:] = [anothers.sub(lambda _: workspace, entry) for entry in sys.path]
     _hide(links := _Links(workspace, origin, set(state["links"]), state["is_apart"]))
     sys.meta_path.insert(0, _EditableInstalls(workspace, origin))
     if state["links"] or (state["has_hard_links"] and state["is_apart"]):

@@ -24,6 +24,7 @@ import os
 import re
 import shutil
 import stat
+import sys
 from typing import Any, NamedTuple
 
 from roving._runner import changes, disk
@@ -96,12 +97,21 @@ def create(
     state.update(origin=code.root, workspace=os.path.relpath(code.workspace, top), above=above)
     state.update(placed=filler.placed, shared=filler.shared, originals=filler.originals)
     state.update(snapshot=code.folder, edited=sorted(edited), data=filler.data)
+    state["environments"] = _environments(code.root, filler.data)
     state["placed_above"] = _freeze_neighbours(code, edited, os.path.join(top, "root"), above)
     # The command cannot delete this one. Until it exists there is nothing to collect.
     disk.write_json(os.path.join(top, STATE), state)
     if is_apart:
         _take_all_back(run_folder, code)
     return filler.linked
+
+
+def _environments(root: str, names: list[str]) -> list[str]:
+    """List the folders that may be environments of the user's: active ones, and the project's."""
+    folders = {sys.prefix, *map(os.path.dirname, os.get_exec_path())}
+    folders.update(os.environ.get(key, "") for key in ("VIRTUAL_ENV", "CONDA_PREFIX"))
+    links = filter(os.path.isdir, (os.path.join(root, name) for name in names))
+    return sorted(filter(os.path.isabs, {*folders, *links}))
 
 
 def _take_all_back(run_folder: str, code: FrozenCode) -> None:

@@ -127,7 +127,7 @@ def served(folder: str) -> Iterator[tuple[int, str]]:
     with subprocess.Popen(
         [sys.executable, "-m", "roving", "dashboard", "--port=0"],
         cwd=folder,
-        env={**os.environ, "ROVING_HOME": f"{folder}/home", "ROVING_TOKEN": TOKEN},
+        env={**os.environ, "ROVING_HOME": f"{folder}/home", "ROVING_DASHBOARD_TOKEN": TOKEN},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -26,7 +26,8 @@ def refusal(*arguments, hidden=None):
 
 
 def test_it_is_on_loopback_with_a_token_and_its_runs_outlive_it(project, monkeypatch):
-    monkeypatch.delenv("ROVING_TOKEN", raising=False)
+    monkeypatch.delenv("ROVING_DASHBOARD_TOKEN", raising=False)
+    monkeypatch.setenv("ROVING_TOKEN", "the-token")  # A policy server's clients have this one.
     command = [sys.executable, "-m", "roving", "dashboard", "--port=0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, start_new_session=True, **pipes) as server:
@@ -61,3 +62,8 @@ def test_no_other_verb_loads_it():
     program = "import sys, roving._cli, roving._submit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"roving._dashboard", "fastapi", "uvicorn"} & set(loaded)
+
+
+def test_its_token_comes_from_a_variable_of_its_own(monkeypatch):
+    monkeypatch.setenv("ROVING_DASHBOARD_TOKEN", "é")
+    assert "Set ROVING_DASHBOARD_TOKEN to" in refusal()

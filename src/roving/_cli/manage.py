@@ -432,15 +432,15 @@ def dashboard(
 ) -> None:
     """Watch, compare, stop and submit runs in a browser.
 
-    It prints a URL with its token, which is ROVING_TOKEN, or else one that is made.
+    It prints a URL with its token, which is ROVING_DASHBOARD_TOKEN, or else one that is made.
     """
     from roving._web.listener import Address, HttpListener
-    from roving._web.tokens import VARIABLE, token_for
+    from roving._web.tokens import DASHBOARD_VARIABLE, token_for
 
     require_extra("web", "fastapi", "uvicorn", "httptools")
     from roving._dashboard import app
 
-    token = token_for(Path(home(), "dashboard"))
+    token = token_for(Path(home(), "dashboard"), DASHBOARD_VARIABLE)
     with (
         HttpListener(Address(host, port), offers_tls=False) as listener,
         app.dashboard(token.value, host, listener.ip) as served,
@@ -448,7 +448,7 @@ def dashboard(
         listener.serve(served)
         url = f"{listener.url}/"
         if is_inside_a_run():  # Its output is kept in the run folder.
-            say(f"The page asks for the token that is in {token.file or VARIABLE}.")
+            say(f"The page asks for the token that is in {token.file or DASHBOARD_VARIABLE}.")
         else:
             say("Whoever has this URL can start programs as you. Ctrl-C ends only the dashboard.")
             url += f"#token={quote(token.value, safe='')}"

@@ -27,6 +27,7 @@ import psutil
 import roving
 from benchmarks.harness import OURS, Figure, apart, compare
 from roving import rl
+from roving.rl._envs.mujoco import _stop_profiling
 
 WORKERS = 2
 RANDOM = "bare Gymnasium on random actions"
@@ -187,6 +188,7 @@ def through_gymnasium(env: gymnasium.Env, seed: int | None, actions: list) -> tu
 def through_mujoco(env: gymnasium.Env, seed: int, actions: list) -> tuple[int, float]:
     env.reset(seed=seed)
     model, data, frames = env.unwrapped.model, env.unwrapped.data, env.unwrapped.frame_skip
+    _stop_profiling(mujoco)  # As Roving does, so that this is a ceiling.
     ctrl, step = data.ctrl.data, mujoco.mj_step
     rows = [row.data for row in np.array(actions, np.float64)]
     start = time.perf_counter()

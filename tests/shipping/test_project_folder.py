@@ -1,8 +1,12 @@
 """What a job gets from a script that has changed its folder, or that has variables of its own."""
 
 import textwrap
+from unittest.mock import Mock
 
 import pytest
+
+from roving._core.spawn import WorkerExit
+from roving._core.worker_handle import WorkerHandle
 
 ISOLATED = """
     import os, roving
@@ -65,3 +69,12 @@ def test_a_variable_that_only_the_driver_has_is_explained(scripts, supervised, m
     advice, *others = scripts.run(source).stdout.splitlines()
     assert ("--secret API_TOKEN" in advice, "hidden" in advice) == (True, False)
     assert others == ["None", "None"]
+
+
+@pytest.mark.parametrize("end", ["", "\n"], ids=["a job's log", "a traceback"])
+def test_advice_on_a_dead_worker_has_a_line_of_its_own(monkeypatch, end):
+    monkeypatch.setenv("API_TOKEN", "hidden")
+    worker = WorkerHandle("Worker 1", Mock(), Mock())
+    worker.ending = WorkerExit(1, "exited", f"in __getitem__\nKeyError: 'API_TOKEN'{end}")
+    *_, error, advice = worker.exit_message().splitlines()
+    assert (error, "--secret API_TOKEN" in advice) == ("KeyError: 'API_TOKEN'", True)

@@ -96,7 +96,9 @@ class WorkerHandle:
         """Return a sentence that says how the worker ended, with its last traceback if any."""
         assert self.ending
         if words := self.ending.last_traceback:
-            return f"{self} {self.ending.cause} after this error:\n\n{words}{self.advice(words)}"
+            if advice := self.advice(words):
+                words = f"{words.rstrip()}\n{advice}"
+            return f"{self} {self.ending.cause} after this error:\n\n{words}"
         return f"{self} {self.ending.cause}."
 
     def advice(self, error: str) -> str:

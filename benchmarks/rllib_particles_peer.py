@@ -7,7 +7,7 @@ It takes from the preset of `ppo` its environments, networks, batch, minibatch, 
 rate and its schedule, discount, GAE, clip and entropy bonus, and it has no KL term either. It
 normalises neither observations nor rewards, so its value loss and its gradient are not clipped: the
 usual bounds are small beside these returns. Each minibatch holds as many steps of every policy, so
-it goes over the prey's three times as often as `ppo` does.
+it goes over the prey's three times as often as the hunters', as `ppo` does with `equal_updates`.
 
 Most of its time goes into sampling, so it is timed with an env runner for each core. For the
 returns the driver samples the same batches by itself, which takes less work in all.

@@ -51,6 +51,7 @@ def test_a_name_beats_a_pattern_which_beats_the_star(policies, names, learnt):
         ("ppo", Shifts, {}, "early and late of Shifts cannot share.*'early=early,late=late'"),
         ("ppo", Relay, {"state_critic": True, "self_play": False}, r"needs a state\(\)"),
         ("ppo", "CartPole-v1", {"policies": {"*": "a"}}, "needs an environment of several"),
+        ("ppo", Signals, {"equal_updates": True}, "no effect without policies"),
         ("ppo", "pettingzoo:classic/conect_four-v3", {}, "mean 'classic/connect_four-v3'"),
         ("ppo", Relay, {"wrappers": [f"{TOYS}:Tripled"]}, "not be built with these wrappers"),
         ("dqn", Signals, {}, "dqn trains one agent"),
@@ -269,6 +270,26 @@ def test_each_policy_takes_the_settings_that_suit_its_spaces(has_pixels):
     assert (config.settings.cnn, config.settings.action_std) == (("16x3x1",), 0.2)
     with pytest.raises(UsageError, match="cnn needs observations"):
         configure("ppo", Signals, {"cnn": "4x1x1"})
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "updates"),
+    [
+        (Signals, {"policies": "red_*=a,*=b"}, [24, 12]),
+        (Signals, {"policies": "red_*=a,*=b", "equal_updates": True}, [24, 24]),
+        (Signals, {"policies": "red_*=a,*=b", "equal_updates": True, "lstm": 2}, [24, 24]),
+        (Signals, {"policies": "red_*=random,*=b", "equal_updates": True}, [12]),
+        ("pettingzoo:simple_tag", {"env_args": {"max_cycles": 2}}, [36, 36]),
+    ],
+)
+def test_a_policy_with_fewer_agents_may_have_as_many_updates(env, settings, updates):
+    small = {"envs": 4, "batch_steps": 64, "minibatch_size": 16, "epochs": 3}
+    run = configure("ppo", env, small | settings).build()
+    minibatches = [
+        learner.shuffle(0, rows=16, columns=4 * run.map.policies.count(name))
+        for name, learner in run.learners.items()
+    ]
+    assert [len(each) for each in minibatches] == updates
 
 
 def test_a_particle_task_is_parallel_unless_a_wrapper_takes_turns():

@@ -94,6 +94,8 @@ class ManyAgents(ActorLearner[Any, AgentsState]):
             own = replace(own, **config.policies.learners[name])
         learner = (own if config.policies else own.with_scaled_actions()).build()
         assert isinstance(learner, PolicyGradient)
+        agents_of = self.map.policies.count
+        learner.batch_share = agents_of(name) / max(map(agents_of, self.map.learnt))
         return learner
 
     @property

@@ -86,6 +86,9 @@ class PolicyGradient(GradientAlgorithm[S]):
         *("lstm", "share_layers", "action_std", "normalize_rewards", "policies", "state_critic"),
     )
 
+    batch_share = 1.0
+    """With several policies, the size of this one's batch as a share of the largest."""
+
     @classmethod
     def for_agents(cls, config: RunConfig) -> Algorithm[Any, Any]:
         # By name, as the registry does, since that class is made of instances of this one.

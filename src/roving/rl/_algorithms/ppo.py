@@ -25,6 +25,7 @@ from roving.rl._math.returns import gae
 from roving.rl._policy.layers import Weights
 from roving.rl._settings import Batch, Count, Given, Positive, Preset
 from roving.rl._training.algorithm import MemoryNeed
+from roving.settings import refuse_idle
 
 # As in Spinning Up and Stable-Baselines3, so that their values of target_kl mean the same here.
 _KL_ALLOWANCE = 1.5
@@ -43,9 +44,29 @@ class PpoSettings(PolicyGradientSettings, frozen=True, kw_only=True):
     """How far from 1 the ratio of the new policy to the old may go."""
     target_kl: Positive | None = None
     """A batch's epochs end early once the KL divergence passes 1.5 times this."""
+    equal_updates: bool = False
+    """Give a policy with fewer agents more epochs, for as many gradient steps as the others."""
 
 
 _locomotion = partial(locomotion_presets, 1e6, envs=16, minibatch_size=256, eval_every=50)
+_GAMES = game_presets(
+    boards={
+        "envs": 256,
+        "batch_steps": 4096,
+        "minibatch_size": 512,
+        "epochs": 2,
+        "learning_rate": 1e-3,
+        "eval_every": 25,
+    },
+    particles={
+        "envs": 32,
+        "batch_steps": 1600,
+        "minibatch_size": 400,
+        "epochs": 6,
+        "learning_rate": 2e-3,
+        "eval_every": 50,
+    },
+)
 PRESETS = {
     **_locomotion(learning_rate=4e-4),
     "Walker2d": _locomotion(hidden=(128, 128))["Walker2d"],
@@ -66,23 +87,14 @@ PRESETS = {
         anneal_steps=8_000_000,
         eval_every=20,
     ),
-    **game_presets(
-        boards={
-            "envs": 256,
-            "batch_steps": 4096,
-            "minibatch_size": 512,
-            "epochs": 2,
-            "learning_rate": 1e-3,
-            "eval_every": 25,
-        },
-        particles={
-            "envs": 32,
-            "batch_steps": 1600,
-            "minibatch_size": 400,
-            "epochs": 6,
-            "learning_rate": 2e-3,
-            "eval_every": 50,
-        },
+    **_GAMES,
+    # Normalisers slow the hunters. Without them, the prey needs more updates to keep in the field.
+    "simple_tag": Preset.of(
+        _GAMES["simple_tag"].steps,
+        **_GAMES["simple_tag"].settings,
+        normalize=False,
+        normalize_rewards=False,
+        equal_updates=True,
     ),
     "ALE": atari_preset(
         batch_steps=1024,
@@ -114,6 +126,11 @@ class ClippedEpochs(PolicyGradient[Any]):
 
     adjustable = (*PolicyGradient.adjustable, "clip", "target_kl")
 
+    @property
+    def epochs(self) -> int:
+        """The passes over each batch."""
+        return int(self.settings.epochs)
+
     def learn(self, state: LearnerState, rollout: Rollout) -> tuple[LearnerState, Metrics]:
         inputs = self.update_inputs(state)._replace(logged=rollout.extras.get(LOGGED))
         steps = rollout.steps
@@ -126,8 +143,8 @@ class ClippedEpochs(PolicyGradient[Any]):
         """Draw minibatches, as rows of indices of steps, or with an LSTM of whole columns."""
         settings, rng = self.settings, generator(self.config.seed, Stream.MINIBATCHES, version)
         count = columns if settings.lstm else rows * columns
-        epochs = np.array([rng.permutation(count) for _ in range(settings.epochs)], np.int32)
-        return epochs.reshape(settings.epochs * (rows * columns // settings.minibatch_size), -1)
+        epochs = np.array([rng.permutation(count) for _ in range(self.epochs)], np.int32)
+        return epochs.reshape(self.epochs * (rows * columns // settings.minibatch_size), -1)
 
     def update(
         self, train_state: TrainState, inputs: UpdateInputs, steps: RolloutArrays, indices: Array
@@ -185,7 +202,7 @@ class ClippedEpochs(PolicyGradient[Any]):
 
     def memory_needs(self) -> Iterator[MemoryNeed]:
         yield from super().memory_needs()
-        yield MemoryNeed("An update", 24 * self.settings.epochs * self.batch_steps, "Lower epochs.")
+        yield MemoryNeed("An update", 24 * self.epochs * self.batch_steps, "Lower epochs.")
 
 
 class Ppo(ClippedEpochs):
@@ -203,6 +220,15 @@ class Ppo(ClippedEpochs):
     @property
     def batch_unit(self) -> tuple[int, str]:
         return self.settings.envs, "envs"
+
+    @property
+    def epochs(self) -> int:
+        settings = self.settings
+        return round(settings.epochs / (self.batch_share if settings.equal_updates else 1))
+
+    def resolve_settings(self, given: Given) -> Any:
+        refuse_idle(self.settings, given, {"equal_updates": ("policies", self.settings.policies)})
+        return super().resolve_settings(given)
 
     def advantages_and_targets(
         self, inputs: UpdateInputs, steps: RolloutArrays, values: Array, log_probs: Array

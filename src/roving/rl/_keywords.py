@@ -166,6 +166,8 @@ class TrainSettings(TypedDict, total=False):
     """How far from 1 the ratio of the new policy to the old may go."""
     target_kl: Callable[[int], float] | str | float | None
     """A batch's epochs end early once the KL divergence passes 1.5 times this."""
+    equal_updates: bool
+    """Give a policy with fewer agents more epochs, for as many gradient steps as the others."""
     stall_seconds: float
     """A worker that takes longer than this over a rollout is replaced."""
     envs_per_worker: int | float

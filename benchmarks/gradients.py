@@ -98,6 +98,8 @@ TARGETS = {
     "impala-pong": {SAMPLE_FACTORY: 1},
     "sac": {SBX_SAC_AS_OURS: 1.5, SBX_SAC: 1.5},
 }
+# These are nearly all XLA's threads, whose speed differs by half from one process to the next.
+UNSTEADY = {"ppo-gymnax", "ppo-cartpole", "sac"}
 
 
 def figures() -> Iterator[Figure]:
@@ -113,7 +115,8 @@ def figures_of(work: str) -> Iterator[Figure]:
         contenders = {OURS: ours}
         contenders |= {peer.name: probe(peer, work, choose_setup(peer, work)) for peer in peers}
         targets = {peer.name: target for peer, target in TARGETS[work].items()}
-        yield from compare(name, unit, contenders, at_least=targets, rounds=3)
+        rounds = 9 if work in UNSTEADY else 3
+        yield from compare(name, unit, contenders, at_least=targets, rounds=rounds)
 
 
 def our_probe(work: str) -> tuple[str, str, Callable[[], float]]:

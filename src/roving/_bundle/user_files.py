@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import struct
 import sys
@@ -75,10 +74,7 @@ def digest(path: str) -> str:
     if os.path.islink(path):
         return changes.digest(path)
     with opened(path) as file:
-        hashed = hashlib.sha256()
-        while data := file.read(_PIECE_BYTES):
-            hashed.update(data)
-    return hashed.hexdigest()
+        return changes.digest_of_content(file)
 
 
 def has_writer(path: str, otherwise: bool) -> bool:

@@ -98,10 +98,14 @@ def digest(path: str) -> str:
     """The SHA-256 of a file's content, or of a link's target."""
     if os.path.islink(path):
         return digest_of_link(os.readlink(path))
-    hashed = hashlib.sha256()
     with open(path, "rb") as file:
-        while data := file.read(1 << 20):
-            hashed.update(data)
+        return digest_of_content(file)
+
+
+def digest_of_content(file: IO[bytes]) -> str:
+    hashed = hashlib.sha256()
+    while data := file.read(1 << 20):
+        hashed.update(data)
     return hashed.hexdigest()
 
 

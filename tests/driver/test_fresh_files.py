@@ -21,6 +21,8 @@ pytestmark = [pytest.mark.one_pass, pytest.mark.usefixtures("supervised")]
 
 NO_ALLOWANCE = "import roving._core.file_sync; roving._core.file_sync._ALLOWANCE = 0"
 NO_INOTIFY = "import ctypes, roving._runner.changes as c; c.Inotify = lambda: ctypes.CDLL('none')"
+# Listing by a descriptor fetches nothing.
+HERE = "def here(): return sorted(os.listdir(os.open(os.curdir, os.O_RDONLY)))"
 EITHER_WAY = pytest.mark.parametrize("setup", ["", NO_ALLOWANCE], ids=["sent", "asked for"])
 
 
@@ -268,15 +270,14 @@ def test_only_a_file_that_has_not_changed_since_the_task_makes_way(run, tmp_path
 def test_a_log_that_was_read_once_is_not_sent_with_every_task(run):
     program = f"""
         {NO_ALLOWANCE}
-        def names():
-            return sorted(os.listdir(os.open(".", os.O_RDONLY)))  # This fetches nothing.
+        {HERE}
         with roving.Pool(1) as pool:
             pool.apply(int)
             with open("log", "a", 1) as log:
                 print("line" * 20000, file=log)
                 assert pool.apply(read, ["log"]) == read("log")
                 print("more", file=log)
-                assert "log" not in pool.apply(names)
+                assert "log" not in pool.apply(here)
                 assert pool.apply(read, ["log"]) == read("log")
     """
     assert run(program) == ""
@@ -382,8 +383,7 @@ def test_without_inotify_each_kind_of_task_finds_the_files_written_for_it(run):
 def test_a_child_program_finds_all_that_was_withheld_and_no_old_copy_is_left(run):
     program = f"""
         {NO_ALLOWANCE}
-        def here():
-            return sorted(os.listdir(os.open(".", os.O_RDONLY)))  # This fetches nothing.
+        {HERE}
         def spawn(line):
             os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", line], os.environ), 0)
         with roving.Pool(1) as reader, roving.Pool(1) as writer:

@@ -1,5 +1,7 @@
+import fcntl
 import json
 import subprocess
+import sys
 import tomllib
 from importlib import metadata
 
@@ -90,6 +92,16 @@ def test_a_dockerfile_depends_on_the_data_in_a_folder_that_it_copies(recipe):
     first = recipe({"Dockerfile": "FROM x\nCOPY maps/ /opt/maps", "maps/a.json": "1"}).digest
     assert recipe({"maps/load.py": "new", "notes.md": "new"}).digest == first
     assert recipe({"maps/a.json": "2"}).digest != first
+
+
+def test_the_program_keeps_its_lock_on_a_file_that_a_dockerfile_copies(recipe, tmp_path):
+    recipe({"Dockerfile": "FROM x\nCOPY maps/ /opt/maps", "maps/a.json": "1"})
+    take = "from fcntl import *; lockf(open('maps/a.json', 'a'), LOCK_EX | LOCK_NB)"
+    with open(tmp_path / "maps/a.json", "a") as holder:
+        fcntl.lockf(holder, fcntl.LOCK_EX)
+        recipe({})
+        other = subprocess.run([sys.executable, "-c", take], cwd=tmp_path, capture_output=True)
+    assert b"BlockingIOError" in other.stderr
 
 
 @pytest.mark.parametrize(

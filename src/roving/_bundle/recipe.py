@@ -16,13 +16,12 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from roving._bundle import credentials, dockerfile, environment
+from roving._bundle import credentials, dockerfile, environment, user_files
 from roving._bundle.credentials import Logins, text_with_logins
 from roving._bundle.environment import INSTALLER, InstallPlan
 from roving._bundle.requirements import names_pinned, of_roving, without_roving
 from roving._bundle.snapshot import Rules, Snapshot
 from roving._config import Settings, read_text
-from roving._runner import changes
 from roving._runner.installer import JAX_FOR_CUDA, JAX_PLUGIN, PLAN
 from roving._runner.paths import folders_above
 
@@ -165,7 +164,9 @@ def _for_dockerfile(
     inputs = _inputs(root, text, names) if settings.ship else names - {"Dockerfile"}
     paths = {name: os.path.realpath(f"{root}/{name}") for name in inputs - given.rewritten.keys()}
     files = {
-        name: changes.digest(path).encode() for name, path in paths.items() if os.path.isfile(path)
+        name: user_files.digest(path).encode()
+        for name, path in paths.items()
+        if os.path.isfile(path)
     }
     files |= {name: rest.encode() for name, rest in given.rewritten.items() if name != "Dockerfile"}
     # An image that has an included credential must not be taken for one that has none.

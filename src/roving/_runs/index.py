@@ -6,7 +6,7 @@ import json
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -281,7 +281,23 @@ def _read(path: str) -> Entry | None:
 
 
 def save(entry: Entry) -> None:
-    """Write a run's entry. A home that cannot be written costs only a notice."""
+    """Write a run's entry whole. To keep what other writers have changed in it, use `change`."""
+    with _writing(entry.id):
+        _write(entry)
+
+
+def change(run_id: str, edit: Callable[[Entry], Entry]) -> Entry | None:
+    """Edit a run's latest entry, with other writers held back. Returns None if it has none."""
+    with _writing(run_id):
+        if entry := load(run_id):
+            if (edited := edit(entry)) != entry:
+                _write(edited)
+            return edited
+    return None
+
+
+def _write(entry: Entry) -> None:
+    """Write an entry's file. A home that cannot be written costs only a notice."""
     try:
         _make_folder()
         write_whole(Path(_path(entry.id)), msgspec.json.format(msgspec.json.encode(entry)))
@@ -291,8 +307,9 @@ def save(entry: Entry) -> None:
 
 def forget(entry: Entry) -> None:
     """Drop a run from the index."""
-    for kind in ("json", "lock", "followers"):
-        Path(_path(entry.id, kind)).unlink(missing_ok=True)
+    with _writing(entry.id):
+        for kind in ("json", "lock", "followers"):
+            Path(_path(entry.id, kind)).unlink(missing_ok=True)
 
 
 def retire(replaced: Sequence[Entry]) -> None:
@@ -301,9 +318,12 @@ def retire(replaced: Sequence[Entry]) -> None:
         if not earlier.needs_fetch:
             forget(earlier)
         elif earlier.is_only_in_job or earlier.sweep:  # Its folder here is now another's.
-            aside = f"{earlier.local}-{earlier.id}"
-            home = aside if earlier.home == earlier.local else earlier.home
-            save(replace(earlier, local=aside, home=home))
+            change(earlier.id, _with_folder_aside)
+
+
+def _with_folder_aside(entry: Entry) -> Entry:
+    aside = f"{entry.local}-{entry.id}"
+    return replace(entry, local=aside, home=aside if entry.home == entry.local else entry.home)
 
 
 def add_followers(new: Iterable[Entry]) -> None:
@@ -365,9 +385,17 @@ def fetching(entry: Entry) -> contextlib.AbstractContextManager[None]:
 
 def reserving(entry: Entry) -> contextlib.AbstractContextManager[None]:
     """Hold back other submissions of this name or folder, until this one is in the index."""
-    keys = entry.name, entry.local, entry.folder
+    return _locking(_shared_locks("lock", entry.name, entry.local, entry.folder))
+
+
+def _writing(run_id: str) -> contextlib.AbstractContextManager[None]:
+    return _locking(_shared_locks("write", run_id))
+
+
+def _shared_locks(kind: str, *keys: str) -> list[str]:
+    """Choose lock files from a fixed set, which never has to be deleted, in a fixed order."""
     numbers = sorted({zlib.crc32(os.fsencode(key)) % _LOCKS for key in keys})
-    return _locking([f"{_folder()}/.lock-{number}" for number in numbers])
+    return [f"{_folder()}/.{kind}-{number}" for number in numbers]
 
 
 @contextlib.contextmanager

@@ -45,6 +45,7 @@ _SECONDS_QUEUED = 7 * 86400.0
 LONGEST_PAUSE = 5.0
 _STOPPING_AT_ONCE = 16
 _WAITS = "it waits for"
+_UNSURE = "Whether it saved its work is unknown."
 CANCELLED = 3
 """The exit status of a follower's controller that has found a predecessor not to finish."""
 
@@ -86,20 +87,37 @@ class Tracker:
 
     def _change(self, change: Callable[[Entry], Entry]) -> None:
         with self._lock:
-            self._refresh()
-            self.entry = change(self.entry)
-            if index.load(self.entry.id):
-                index.save(self.entry)
+            self.entry = index.change(self.entry.id, change) or change(self.entry)
+
+    def _keep(self, ending: Ending) -> Ending:
+        """Store how the run ended and return it, unless another watcher has been first."""
+        self._change(lambda entry: replace(entry, ending=entry.ending or ending))
+        return self.entry.ending or ending
 
     def _refresh(self) -> None:
         """Read the entry again, since another terminal may have stopped or fetched the run."""
-        self.entry = index.load(self.entry.id) or self.entry
+        with self._lock:
+            self.entry = index.load(self.entry.id) or self.entry
 
-    def reading(self, name: str) -> contextlib.AbstractContextManager[Path]:
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
         """Give a path on this machine for a file or folder of the run. It may not exist."""
-        if self.entry.has_folder_here or self.is_waiting():
-            return contextlib.nullcontext(Path(self.entry.local, name))
-        return outputs.reading(self.entry, self.backend.storage, name)
+        with contextlib.ExitStack() as stack:
+            copy = None
+            if not (self.is_waiting() or self._has_come_home()):
+                storage = self.backend.storage
+                try:
+                    copy = stack.enter_context(outputs.reading(self.entry, storage, name))
+                except RovingError:
+                    if not self._has_come_home():
+                        raise
+            yield copy if copy and not self._has_come_home() else Path(self.entry.local, name)
+
+    def _has_come_home(self) -> bool:
+        """Whether its folder is here. Any watcher may fetch it, and delete the engine's copy."""
+        if not self.entry.has_folder_here:
+            self._refresh()
+        return self.entry.has_folder_here
 
     def _read_record(self) -> Record | None:
         with self.reading("run.json") as path:
@@ -228,8 +246,11 @@ class Tracker:
         entry, record = self.entry, None
         if entry.has_folder_here and entry.job and not entry.sweep:
             outputs.collect_workspace(entry)
+        if entry.ending:  # Another watcher has learned it, and may have removed the job since.
+            return entry.ending
         if entry.was_asked_to_stop:
-            return self._ending_after_stop(thorough and entry.is_on_volume)
+            ending = self._ending_after_stop(thorough)
+            return ending if ending.reason.startswith(_UNSURE) else self._keep(ending)
         has_started = entry.job and os.path.exists(run_record.mark_of(entry.local, entry.id))
         if not has_started and (why := self._survey_predecessors()[1]):
             return self._cancel(Ending("cancelled", why))
@@ -244,19 +265,21 @@ class Tracker:
         if status and status.never_ran:
             self._withdraw(status)  # The engine would try for ever.
         if ending != UNKNOWN and (record or not (entry.is_on_volume and needs_record)):
-            self.update(ending=ending)
+            return self._keep(ending)
         return ending
 
     def _ending_after_stop(self, thorough: bool) -> Ending:
         """Learn whether it saved its work. Only if `thorough` is a record read from far away."""
         entry, record = self.entry, None
-        if not entry.has_no_files and (entry.has_folder_here or (thorough and entry.folder)):
+        if not entry.has_no_files and (entry.has_folder_here or entry.folder):
+            if not (thorough or entry.has_folder_here):
+                return Ending("stopped", f"{_UNSURE} Its run.json has not been read yet.")
             try:
                 record = self._read_record()
             except Gone:
                 pass
             except RovingError as error:
-                return Ending("stopped", f"Whether it saved its work is unknown. {error}")
+                return Ending("stopped", f"{_UNSURE} {error}")
         return judge_stop(record if record and record.submission == entry.id else None)
 
     def _cancel(self, ending: Ending) -> Ending:
@@ -371,15 +394,15 @@ class Tracker:
         status = self.job_status()
         self.update(was_asked_to_stop=True)
         exit_status = self.drivers.stop(self.entry.job)
-        with storage_session():
-            if status and status.state == "pending":
-                self.update(ending=Ending("stopped"))
-                self.expect_no_files(status)
-            elif exit_status:
-                self.update(ending=judge_failed_stop(exit_status))
-            else:
-                self.update(ending=self._ending_after_stop(thorough=True))
-            ending = self.conclude()
+        if status and status.state == "pending":
+            self.update(ending=Ending("stopped"))
+            self.expect_no_files(status)
+        elif exit_status:
+            self.update(ending=judge_failed_stop(exit_status))
+        with self._alone():  # Or another watcher could remove the record while it is being read.
+            if not self.entry.ending:
+                self._keep(self._ending_after_stop(thorough=True))
+            ending = self._conclude()
         if ending.reason:
             notice(f"{self.name}: {ending.reason}")
 

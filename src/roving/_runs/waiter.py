@@ -196,8 +196,7 @@ class Waiter:
     def _change_all(self, change: Callable[[Entry], Entry]) -> None:
         for entry, _ in self._runs:
             with index.fetching(entry):
-                if latest := _if_waiting(entry):
-                    index.save(change(latest))
+                index.change(entry.id, lambda e: change(e) if e.is_waiting else e)
 
     def _patiently(self, step: Callable[[], _T]) -> _T:
         """Repeat a step until its engine answers. A laptop may be off the network for days."""

@@ -5,6 +5,9 @@ import os
 import pytest
 from engines import BASE_IMAGE, CLAIM, NAMESPACE, apply, eventually, kubectl, objects
 
+import roving
+from roving.backends._kubernetes.storage import OnClaim
+
 RUN = "run", "--on", "kubernetes", "--workers-on", "local", "--image", BASE_IMAGE
 
 
@@ -128,3 +131,23 @@ def test_stopping_a_run_that_was_suspended_fetches_its_files(user):
     assert user.status("paused")["reason"] == "its Job is suspended"
     user("stop", "paused")
     assert (user.folder / "model.pt").read_text() == "trained\n"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("step", ["_mounted_again", "_create_when_there_is_room"])
+def test_a_reader_whose_claim_is_fetched_and_deleted_meanwhile_reads_the_copy(
+    user, monkeypatch, step
+):
+    def after_a_fetch(*arguments):
+        monkeypatch.setattr(OnClaim, step, original)
+        user("fetch", "kept")
+        return original(*arguments)
+
+    user(*RUN, "--name", "kept", "--detach", "--", "echo", "trained")
+    eventually(lambda: "finished" in user("ls").stdout)
+    monkeypatch.chdir(user.folder)
+    original = getattr(OnClaim, step)
+    monkeypatch.setattr(OnClaim, step, after_a_fetch)
+    with roving.Run("kept")._tracker.reading("logs/output-000001.log") as log:
+        assert log.read_text() == "trained\n"
+    assert getattr(OnClaim, step) is original

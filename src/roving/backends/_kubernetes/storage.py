@@ -277,6 +277,8 @@ class OnClaim(RemoteStorage):
                 raise _cannot_mount(volume, status)
             if volume.destination == manifests.SHARED_CODE:
                 self._refuse_unless_provided(volume.source, status)
+            if volume.destination == manifests.OWN_FILES and not self._has_claim(volume.source):
+                raise Gone("Its claim has been deleted.")  # The pod would wait for it for ever.
             if status.reason not in ("", said):
                 inform(f"Waiting for a pod to mount {volume.source}: {(said := status.reason)}")
             time.sleep(min(0.1 + waited / 10, 3))

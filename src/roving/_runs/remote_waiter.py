@@ -24,7 +24,7 @@ from roving._runs.files import RUNS
 from roving._runs.index import Entry
 from roving._runs.signals import DeferredSignals
 from roving._runs.submission import Submission
-from roving._runs.tracker import CANCELLED, waits_for
+from roving._runs.tracker import CANCELLED, Tracker, waits_for
 from roving.backends import Backend, DriverSpec
 
 
@@ -49,7 +49,8 @@ def leave(submission: Submission, entry: Entry, spec: DriverSpec) -> Entry:
     with contextlib.ExitStack() as stack:
         stack.enter_context(index.holding_waiter(name))  # Until the controller has taken over.
         stack.callback(index.forget_waiter, name)
-        with contextlib.ExitStack() as undo:
+        # A stop must wait until there is a controller to stop.
+        with index.fetching(entry), contextlib.ExitStack() as undo:
             index.save(entry)
             index.add_followers([entry])
             undo.callback(index.forget, entry)
@@ -58,10 +59,10 @@ def leave(submission: Submission, entry: Entry, spec: DriverSpec) -> Entry:
             with DeferredSignals():
                 job = controller.submit(submission, f"{entry.name}-waiter", out, work, {}, shown)
                 index.forget(job.entry)  # It is a part of the run.
-                index.save(entry := replace(entry, controller=job.entry.job))
+                (run := Tracker(entry)).update(controller=job.entry.job)
                 undo.pop_all()
         controller.await_start(job)
-    return entry
+    return run.entry
 
 
 def _work(

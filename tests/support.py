@@ -110,3 +110,12 @@ def finish(*processes):
     for process in processes:
         process.join(PATIENCE)
     assert [process.exitcode for process in processes] == [0] * len(processes)
+
+
+def waiters():
+    """The ids of the waiters that were started in the working folder."""
+    import psutil
+
+    everyone = (each.info for each in psutil.process_iter(["cmdline", "cwd", "pid"]))
+    ours = (each for each in everyone if each["cwd"] == os.getcwd())
+    return [each["pid"] for each in ours if "_runs.waiter" in " ".join(each["cmdline"] or ())]

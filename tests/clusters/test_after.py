@@ -2,14 +2,12 @@
 
 import json
 import shutil
-import threading
 import time
 
 import pytest
-from engines import IS_HOSTS_LAB, REMOTE, command, eventually, evict, jobs, objects, squeue
+from engines import IS_HOSTS_LAB, REMOTE, command, eventually, evict, objects, squeue
 
 import roving
-from roving._runs import controller
 
 STEP = """
 import os, pathlib, sys, time, roving
@@ -94,27 +92,6 @@ def test_a_predecessor_that_does_not_finish_cancels_its_followers(backend, how, 
         "c: cancelled. It was to follow b, which was cancelled.",
     ]
     assert not list(user.folder.glob("[bc]"))
-
-
-@pytest.mark.parametrize("backend", ["ssh" if IS_HOSTS_LAB else "kubernetes"])
-@pytest.mark.long
-def test_a_follower_that_is_stopped_as_its_controller_is_submitted_never_starts(
-    backend, user, monkeypatch
-):
-    def submit_during_a_stop(*arguments):
-        stopping.start()
-        stopping.join(2)
-        return submit(*arguments)
-
-    submit, stopping = controller.submit, threading.Thread(target=lambda: roving.Run("b").stop())
-    monkeypatch.chdir(user.folder)
-    monkeypatch.setattr(controller, "submit", submit_during_a_stop)
-    first = roving.submit(["sleep", "600"], on=backend, name="a")
-    follower = roving.submit(["touch", "b"], on=backend, name="b", after=first)
-    stopping.join()
-    assert follower.status().state == "stopped"
-    first.stop()
-    eventually(lambda: not jobs(), "the controller to go")
 
 
 @pytest.mark.parametrize("backend", ["slurm" if IS_HOSTS_LAB else "kubernetes"])

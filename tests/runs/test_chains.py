@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import wait_until
+from support import wait_until, waiters
 
 import roving
 from roving._bundle import bundle
@@ -44,12 +44,6 @@ def cli(*words, status=0):
 
 def shell(script, **options):
     return roving.submit(["sh", "-c", script], **options)
-
-
-def waiters():
-    everyone = (each.info for each in psutil.process_iter(["cmdline", "cwd", "pid"]))
-    ours = (each for each in everyone if each["cwd"] == os.getcwd())
-    return [each["pid"] for each in ours if "_runs.waiter" in " ".join(each["cmdline"] or ())]
 
 
 def standing(run):
@@ -148,22 +142,6 @@ def test_a_sweep_whose_predecessor_has_failed_is_cancelled():
     assert why in cli(*sweep, status=1)
     assert why in cli("status", "s")
     assert why in cli("wait", "s", status=1)
-
-
-@pytest.fixture
-def host(tmp_path_factory, monkeypatch):
-    """The options for an SSH host that is this machine."""
-    folder = tmp_path_factory.mktemp("host")
-    (folder / "ssh").write_text('#!/bin/sh\nfor last; do :; done\nexec sh -c "$last"\n')
-    (folder / "ssh").chmod(0o700)
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
-    monkeypatch.setenv("ROVING_HOME", str(folder / "home"))
-    Path("roving.toml").write_text(
-        f"backend = 'ssh'\nhosts = ['here']\njob_folder = '{folder}'\npython = '{sys.executable}'"
-    )
-    yield folder
-    assert not waiters()
-    assert os.listdir(folder / "jobs") == []
 
 
 def gate_here():

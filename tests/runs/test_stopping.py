@@ -9,12 +9,10 @@ import pytest
 from support import wait_until
 
 import roving
-from roving._runs import index, outputs
 from roving._runs.index import Ending
 from roving._runs.record import Record
 from roving._runs.status import judge, judge_stop
-from roving._runs.tracker import Tracker
-from roving.backends import Gone, JobStatus
+from roving.backends import JobStatus
 
 AFTER = "after it was asked to stop"
 
@@ -57,38 +55,6 @@ def test_the_terminal_is_told_of_the_failure_and_its_status():
     done = subprocess.run([sys.executable, "-m", "roving", "stop", "job"], capture_output=True)
     assert done.stdout == b"job has failed with status 3.\n"
     assert f"exited with status 3 {AFTER}" in done.stderr.decode()
-
-
-def test_a_watcher_does_not_guess_how_a_stop_went_and_keeps_what_it_learns():
-    (run := started("exit 3")).stop()
-    watcher = Tracker(run._tracker.entry)
-    # As on a cluster, when the job has gone and whoever stopped it has yet to read its record.
-    watcher.update(ending=None, is_local=False)
-    assert watcher.summary().reason.startswith("Whether it saved its work is unknown.")
-    assert index.load(watcher.entry.id).ending is None
-    watcher.update(is_local=True)
-    assert watcher.summary().state == "failed"
-    assert index.load(watcher.entry.id).ending.exit_status == 3
-
-
-def test_a_stop_reads_the_record_here_if_another_watcher_has_just_fetched_it(monkeypatch):
-    def fetched_and_removed(entry, storage, name):
-        Tracker(entry).update(is_local=True)
-        raise Gone("Its job has been removed.")
-
-    (run := started("exit 3"))._tracker.update(is_local=False)
-    monkeypatch.setattr(outputs, "reading", fetched_and_removed)
-    run.stop()
-    assert ending_of(run)[:2] == ("failed", 3)
-
-
-def test_a_slow_watcher_does_not_replace_an_ending_that_another_has_stored(monkeypatch):
-    (run := roving.submit("true", name="job")).result()
-    watcher, known = Tracker(run._tracker.entry), Ending("failed", "Its job was preempted.")
-    watcher.update(ending=None)
-    monkeypatch.setattr(watcher, "job_status", lambda: run._tracker.update(ending=known))
-    assert watcher.summary().reason == known.reason
-    assert index.load(watcher.entry.id).ending == known
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ An engine that queues does the waiting itself. Failing that, a follower is left 
 its predecessors' cluster, and failing that with a waiter on this machine.
 """
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,6 @@ from msgspec.structs import replace
 from roving._errors import QueueFull, UsageError
 from roving._messages import counted, first_few, inform, notice
 from roving._runs import call, chains, index, remote_waiter, targets, validation, waiter
-from roving._runs.controller import CannotControl
 from roving._runs.index import Ending, Entry
 from roving._runs.run import Run
 from roving._runs.signals import DeferredSignals
@@ -121,18 +121,26 @@ def _send(submission: Submission, runs: Sequence[Unsent], at_once: int) -> list[
     if (awaited := chains.for_engine(going, backend)) is not None:
         finished = [each for each in predecessors if each not in going]
         runs = waiter.for_their_turn(runs, finished, awaited, backend)
-    elif len(runs) == 1 and remote_waiter.is_on_cluster_of(going, backend):
-        try:
-            return [remote_waiter.leave(submission, *runs[0])]
-        except CannotControl as error:
-            if (latest := index.load(runs[0][0].id)) and latest.ending:  # As by `roving stop`.
-                return [latest]
-            inform(f"{backend.settings.target} cannot start this run by itself. {error}")
+    send = functools.partial(_send_from_here, submission, runs, at_once, going, awaited is not None)
+    if awaited is None and len(runs) == 1 and remote_waiter.is_on_cluster_of(going, backend):
+        return remote_waiter.leave(submission, *runs[0], leave_here=send)
+    return send()
+
+
+def _send_from_here(
+    submission: Submission,
+    runs: Sequence[Unsent],
+    at_once: int,
+    going: Sequence[chains.AnyPredecessor],
+    can_submit: bool,
+) -> list[Entry]:
+    """Submit the runs that the engine can take now, and leave the rest with a waiter here."""
+    backend, predecessors = submission.backend, submission.predecessors
     index.add_followers(entry for entry, _ in runs)
     sent: list[Entry] = []
     with DeferredSignals():  # A job that the engine has taken must get into the index.
         try:
-            if awaited is not None:
+            if can_submit:
                 for entry in waiter.submit(runs, backend, at_once, []):
                     sent.append(entry)  # One by one, since the queue may fill up midway.
         except QueueFull:

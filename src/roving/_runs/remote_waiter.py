@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from roving._bundle import merging
 from roving._errors import RovingError
-from roving._messages import say
+from roving._messages import inform, say
 from roving._runner.common import unpack
 from roving._runs import chains, controller, index, lookup, waiter
 from roving._runs.files import RUNS
@@ -34,35 +34,50 @@ def is_on_cluster_of(going: Sequence[chains.AnyPredecessor], backend: Backend) -
     return not backend.storage.is_shared and all(e and e.shares_cluster(settings) for e in entries)
 
 
-def leave(submission: Submission, entry: Entry, spec: DriverSpec) -> Entry:
-    """Submit a controller that will submit this run, and record the run in the index.
+def leave(
+    submission: Submission, entry: Entry, spec: DriverSpec, leave_here: Callable[[], list[Entry]]
+) -> list[Entry]:
+    """Leave a run with a controller, or with `leave_here` if its target can have none."""
+    name = os.urandom(4).hex()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(index.holding_waiter(name))  # Until another waiter has taken over.
+        stack.callback(index.forget_waiter, name)
+        try:
+            controller.check(submission)
+            job = _submit_controller(submission, replace(entry, waiter=name), spec)
+            controller.await_start(job)
+        except controller.CannotControl as error:
+            with index.fetching(entry):  # A stop may be what has ended the controller.
+                if not ((latest := index.load(entry.id)) and latest.ending):
+                    inform(f"{entry.target} cannot start this run by itself. {error}")
+                    return leave_here()
+    return [index.load(entry.id) or entry]
 
-    Raises:
-        CannotControl: The target cannot have one.
-    """
-    controller.check(submission)
-    name, predecessors = os.urandom(4).hex(), submission.predecessors
+
+def _submit_controller(submission: Submission, entry: Entry, spec: DriverSpec) -> Tracker:
+    """Record a run in the index, and submit the controller that will submit it."""
+    predecessors = submission.predecessors
     chain = [*predecessors, *chains.before(predecessors)]
     held = sorted(filter(None, (each.on_engine() for each in chain)), key=lambda e: e.created)
     waiting = waits_for([each.name for each in chains.survey(predecessors)[0]])
-    entry = replace(entry, waiter=name, waiting=waiting, holds=[e.id for e in held if not e.ending])
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(index.holding_waiter(name))  # Until the controller has taken over.
-        stack.callback(index.forget_waiter, name)
-        # A stop must wait until there is a controller to stop.
-        with index.fetching(entry), contextlib.ExitStack() as undo:
-            index.save(entry)
-            index.add_followers([entry])
-            undo.callback(index.forget, entry)
+    entry = replace(entry, waiting=waiting, holds=[e.id for e in held if not e.ending])
+    out, shown = submission.out / "logs/waiter", ["waits", "to", "submit", entry.name]
+    # A stop must wait until there is a controller to stop.
+    with index.fetching(entry), contextlib.ExitStack() as undo:
+        index.save(entry)
+        index.add_followers([entry])
+        undo.callback(index.forget, entry)
+        try:
             work = _work(submission, entry, spec, chain)
-            out, shown = submission.out / "logs/waiter", ["waits", "to", "submit", entry.name]
             with DeferredSignals():
                 job = controller.submit(submission, f"{entry.name}-waiter", out, work, {}, shown)
-                index.forget(job.entry)  # It is a part of the run.
-                (run := Tracker(entry)).update(controller=job.entry.job)
                 undo.pop_all()
-        controller.await_start(job)
-    return run.entry
+                index.forget(job.entry)  # It is a part of the run.
+                Tracker(entry).update(controller=job.entry.job)
+        except controller.CannotControl:
+            undo.pop_all()  # It will wait here instead, and a stop must still find it.
+            raise
+    return job
 
 
 def _work(

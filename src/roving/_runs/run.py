@@ -267,16 +267,16 @@ class Run:
             is_foreign = run_record.holds_foreign_record(destination)
         if is_foreign:
             raise UsageError(f"{destination} holds another program's run.json. Fetch to another.")
-        was_here = tracker.entry.has_folder_here
         try:
             if not tracker.entry.has_everything_here:
                 tracker.fetch(destination)
         except FileNotFoundError:
             raise RovingError(f"{self.name} has written no run folder.") from None
-        local = tracker.entry.local
-        if was_here and not os.path.isdir(local):
+        # Another watcher may have fetched it first, to its usual place.
+        local, is_here = tracker.entry.local, tracker.entry.has_folder_here
+        if is_here and not os.path.isdir(local):
             raise RovingError(f"{self.name} has no run folder in {local}.")
-        if was_here and os.path.realpath(destination) != os.path.realpath(local):
+        if is_here and os.path.realpath(destination) != os.path.realpath(local):
             _copy_folder(local, destination)
         return Path(destination)
 

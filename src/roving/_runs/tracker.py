@@ -248,9 +248,10 @@ class Tracker:
             outputs.collect_workspace(entry)
         if entry.ending:  # Another watcher has learned it, and may have removed the job since.
             return entry.ending
+        if entry.was_asked_to_stop and entry.is_waiting:
+            return self._cancel(Ending("stopped"))
         if entry.was_asked_to_stop:
-            ending = self._ending_after_stop(thorough)
-            return ending if ending.reason.startswith(_UNSURE) else self._keep(ending)
+            return self._ending_after_stop(thorough)
         has_started = entry.job and os.path.exists(run_record.mark_of(entry.local, entry.id))
         if not has_started and (why := self._survey_predecessors()[1]):
             return self._cancel(Ending("cancelled", why))
@@ -269,25 +270,28 @@ class Tracker:
         return ending
 
     def _ending_after_stop(self, thorough: bool) -> Ending:
-        """Learn whether it saved its work. Only if `thorough` is a record read from far away."""
+        """Learn whether it saved its work, and store that once it is sure.
+
+        Only if `thorough` is a record read from far away.
+        """
         entry, record = self.entry, None
         if not entry.has_no_files and (entry.has_folder_here or entry.folder):
             if not (thorough or entry.has_folder_here):
-                return Ending("stopped", f"{_UNSURE} Its run.json has not been read yet.")
+                return Ending("stopped", f"{_UNSURE} Its run.json is yet to be read.")
             try:
                 record = self._read_record()
             except Gone:
                 pass
             except RovingError as error:
                 return Ending("stopped", f"{_UNSURE} {error}")
-        return judge_stop(record if record and record.submission == entry.id else None)
+        return self._keep(judge_stop(record if record and record.submission == entry.id else None))
 
     def _cancel(self, ending: Ending) -> Ending:
         """End a run that has not started, and never will."""
-        self._change(lambda entry: replace(entry.without_files_away(), ending=ending))
+        self._change(lambda e: replace(e.without_files_away(), ending=e.ending or ending))
         self._remove_controller()
         self._remove()
-        return ending
+        return self.entry.ending or ending
 
     def _is_anothers(self, record: Record | None) -> bool:
         """Whether its folder, which has this record, still shows an earlier run, or a later one."""
@@ -387,21 +391,25 @@ class Tracker:
 
     def stop(self) -> None:
         """Stop the run if it is live, and conclude it."""
-        if not self.is_live() or self._call_off():
+        if not self.is_live():
+            return
+        is_first_stop = not self.entry.was_asked_to_stop
+        if self._call_off():
             return
         if not self.entry.job:
             raise RovingError(f"{self.name} was not started by Roving here. End its process.")
         status = self.job_status()
         self.update(was_asked_to_stop=True)
         exit_status = self.drivers.stop(self.entry.job)
-        if status and status.state == "pending":
+        # After a stop that was interrupted, a job that has run may be pending again.
+        if status and status.state == "pending" and (is_first_stop or not status.restarts):
             self.update(ending=Ending("stopped"))
             self.expect_no_files(status)
-        elif exit_status:
+        elif exit_status:  # No other watcher can know this, so it replaces what they have stored.
             self.update(ending=judge_failed_stop(exit_status))
         with self._alone():  # Or another watcher could remove the record while it is being read.
             if not self.entry.ending:
-                self._keep(self._ending_after_stop(thorough=True))
+                self._ending_after_stop(thorough=True)
             ending = self._conclude()
         if ending.reason:
             notice(f"{self.name}: {ending.reason}")
@@ -412,11 +420,13 @@ class Tracker:
             return False
         with index.fetching(self.entry):
             if self.is_waiting() and (job := self.entry.controller):
+                self.update(was_asked_to_stop=True)
                 self.drivers.stop(job)
                 self._take_over_from_controller()
-            if not self.is_waiting():
+            if self.is_waiting():
+                self._cancel(Ending("stopped"))
+            elif not self.entry.ending:
                 return False
-            self._cancel(Ending("stopped"))
         self._conclude_held()
         return True
 
@@ -566,7 +576,8 @@ def stop_all(runs: Sequence[Tracker]) -> int:
     running = [run for run, state in states.items() if state == "running"]
     for run in pending:
         run.update(was_asked_to_stop=True)
-        if run.entry.has_files_away and (status := run.job_status()) and status.state == "pending":
+        is_away = run.entry.has_files_away or run.entry.is_only_in_job
+        if is_away and (status := run.job_status()) and status.state == "pending":
             run.expect_no_files(status)
     for target in {run.entry.target for run in pending}:
         alike = [run for run in pending if run.entry.target == target]

@@ -363,7 +363,7 @@ class DriverJobs(abc.ABC):
         Args:
             job: The job.
             follow: Whether to wait for more. It may end early, as when a connection breaks.
-            cursor: Empty at first. Note in it how far the output has been read.
+            cursor: Empty until there is output. Note in it how far that has been read.
         """
         return iter(())
 

@@ -134,6 +134,19 @@ def test_stopping_a_run_that_was_suspended_fetches_its_files(user):
 
 
 @pytest.mark.long
+def test_a_second_stop_learns_how_an_interrupted_one_went(user):
+    script = "trap 'touch last.pt; sleep 2; exit 3' TERM; echo up; sleep 600 & wait"
+    user(*RUN, "--name", "saves", "--detach", "--", "sh", "-c", script)
+    eventually(lambda: user("logs", "saves").stdout == "up\n")
+    terminal = user.start("stop", "saves")
+    eventually(lambda: objects("jobs", "roving/role=driver")[0]["spec"]["parallelism"] == 0)
+    terminal.kill()
+    eventually(lambda: user.status("saves")["reason"] == "it is being stopped")
+    assert user("stop", "saves").stdout == "saves has failed with status 3.\n"
+    assert (user.folder / "last.pt").exists()
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("step", ["_mounted_again", "_create_when_there_is_room"])
 def test_a_reader_whose_claim_is_fetched_and_deleted_meanwhile_reads_the_copy(
     user, monkeypatch, step

@@ -247,14 +247,15 @@ class SshDrivers(HostDrivers):
         status = self.status(job) if name_of(job).endswith(QUEUED) else None
         if status and status.state == "pending":  # The cursor is for the job that will start.
             return
-        host, offset = self._host_of(job), cursor.setdefault("bytes", 0)
+        host, offset = self._host_of(job), cursor.get("bytes", 0)
         command = self._hosts.command(host, "tail", name_of(job), offset, follow)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         with start(command, **pipes) as ssh:
             assert ssh.stdout
             try:
                 while data := os.read(ssh.stdout.fileno(), 1 << 16):
-                    cursor["bytes"] += len(data)
+                    offset += len(data)
+                    cursor["bytes"] = offset
                     yield 1, data
             finally:
                 ssh.terminate()

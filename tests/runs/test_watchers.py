@@ -13,7 +13,7 @@ from roving._runs.tracker import Tracker
 
 pytestmark = pytest.mark.slow
 
-CANNOT_SAVE = "trap 'exit 3' TERM; echo up; while :; do sleep 0.05; done"
+CANNOT_SAVE = "trap 'exit 3' TERM; echo up; for n in $(seq 2000); do sleep 0.05; done"
 
 
 @pytest.fixture(autouse=True)

@@ -28,7 +28,12 @@ from roving.backends._kubernetes.no_restarts import CONTAINER
 from roving.backends._options import KubernetesOptions
 
 # It reads until the driver ends, by SIGKILL too. The last line selects the Jobs that were left.
-_WATCHDOG = 'trap "" TERM; left=$(tail -n 1); [ -z "$left" ] || exec "$@" "$left"'
+# It runs nothing from PATH, on which Kubernetes needs no program.
+_WATCHDOG = """
+trap "" TERM; left=
+while read -r line; do left=$line; done
+[ -z "$left" ] || exec "$@" "$left"
+"""
 _SECONDS_UNEXPLAINED = 2.0
 _LONGEST_BETWEEN_WARNINGS = 30.0
 _BEHIND_DRIVER = (
@@ -252,7 +257,7 @@ class KubernetesWorkers(WorkerJobs):
         place = self._cluster.api.context, self._cluster.api.namespace
         return subprocess.Popen(
             [
-                "sh",
+                "/bin/sh",
                 "-c",
                 _WATCHDOG,
                 "roving",

@@ -66,6 +66,9 @@ def test_es_is_scaled_robbed_evicted_and_cut_and_ends_as_a_local_run_does(user):
         eventually(replaced(lambda worker: worker["host"] == other), "workers to move")
 
     engines.evict(driver_pod())
+    eventually(lambda: "Resuming from" in user("logs", "es").stdout, "the driver to restart")
+    user.working("es", 8)  # It keeps the size that it was given.
+    user("scale", "es", "2")
     user.working("es", 2)
     with cut(node := driver_pod()["spec"]["nodeName"]):
         eventually(lambda: kubectl("get", f"node/{node}", "--output=jsonpath={..taints}"))

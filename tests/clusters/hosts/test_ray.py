@@ -145,10 +145,9 @@ def test_a_node_whose_files_could_not_be_copied_is_not_idle_until_they_are_fetch
     """
     watcher = user.start(python=["-c", as_an_autoscaler_sees_it])
     assert watcher.stdout.readline() == "one\n"
-    assert ([each["class_name"] for each in ray_actors()], watcher.poll()) == (
-        ["RovingGuard"],
-        None,
-    )
+    # The actor that answered the last question may still be ending.
+    eventually(lambda: [each["class_name"] for each in ray_actors()] == ["RovingGuard"])
+    assert watcher.poll() is None
     user("fetch", "far")
     assert watcher.wait(120) == 0
     assert (user.folder / "model.pt").exists()

@@ -75,6 +75,13 @@ def test_a_request_that_fits_no_partition_is_told_what_there_is(program, slurm):
         slurm.submit(["sbatch"], "", {})
 
 
+def test_a_full_queue_is_not_taken_for_a_request_that_fits_no_partition(program, slurm):
+    said = "QOSMaxSubmitJobPerUserLimit (job submit limit, size and/or time limits)"
+    program("sbatch", f"echo 'sbatch: error: {said}' >&2; exit 1")
+    with pytest.raises(QueueFull):
+        slurm.submit(["sbatch"], "", {})
+
+
 def test_an_id_is_found_among_a_sites_own_words(program, slurm):
     program("sbatch", "echo 'You have 3 hours left'; echo '42;cluster'")
     assert slurm.submit(["sbatch"], "", {}) == "42"

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, Self
 
-from roving._errors import RovingError
+from roving._errors import QueueFull, RovingError
 from roving.backends import BatchBackend, BatchRequest, JobStatus, Resources, Settings
 from roving.backends._options import SlurmOptions
 from roving.backends._slurm.sbatch import UsersOptions, options_for
@@ -152,7 +152,8 @@ class SlurmScheduler(BatchBackend):
         try:
             return super().submit([command[0], "--parsable", *command[1:]], script, secrets)
         except RovingError as error:
-            if not re.search(_FITS_NO_PARTITION, str(error)):
+            # Slurm's words for a full queue mention time limits too, and callers wait for room.
+            if isinstance(error, QueueFull) or not re.search(_FITS_NO_PARTITION, str(error)):
                 raise
             raise RovingError(f"{error}{self.describe_partitions()}") from None
 
